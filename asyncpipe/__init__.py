@@ -1,0 +1,1 @@
+"""Fast, exactly resumable data loading on asyncio."""

@@ -1,0 +1,1 @@
+"""The node and chunk protocol, and the engine that runs it."""

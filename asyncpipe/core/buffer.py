@@ -1,0 +1,115 @@
+"""The buffer between two tasks: one reads a stream ahead, the other takes what is ready."""
+
+import asyncio
+from collections import deque
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from typing import Any
+
+from asyncpipe.core.chunk import Chunk, Stream, join
+from asyncpipe.core.context import Context
+from asyncpipe.core.memory import Hold, weigh_all
+from asyncpipe.core.scope import Signal, is_our_cancel
+from asyncpipe.core.threads import raisable
+
+_FIRST_DEPTH = 4
+_MOST_DEPTH = 256
+_ENOUGH_ELEMENTS = 1 << 16
+
+
+class Buffer:
+    """Reads ahead by `size` elements or, for None, by a depth that grows while that helps.
+
+    It stays within the memory budget. An error is raised after the chunks that came before it.
+    `arrived` may be shared between buffers, and each pull is made inside `turn`.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        stream: Stream,
+        size: int | None = None,
+        *,
+        arrived: Signal | None = None,
+        turn: AbstractAsyncContextManager[Any] | None = None,
+    ) -> None:
+        self.arrived = arrived or Signal()
+        self.ended = False
+        self._error: BaseException | None = None
+        self._chunks: deque[tuple[Chunk, int]] = deque()
+        self._count = 0
+        self._size = size
+        self._depth: int = context.meter.notes.get(Buffer, _FIRST_DEPTH)
+        self._notes = context.meter.notes
+        self._was_full = False
+        self._hold = Hold(context.shared.budget, context.meter)
+        self._taken = Signal()
+        self._task = context.spawn(self._fill(stream, turn or nullcontext()))
+
+    @property
+    def ready(self) -> bool:
+        """Whether `take` has something to give or to say."""
+        return bool(self._chunks) or self.ended
+
+    async def get(self, *, everything: bool = True) -> Chunk | None:
+        """Wait for what comes next; None is the end."""
+        if not self.ready:
+            if self._was_full and self._depth < _MOST_DEPTH:
+                # Both sides have had to wait, so a deeper buffer would have bridged this gap.
+                self._notes[Buffer] = self._depth = 2 * self._depth
+            self._was_full = False
+            while not self.ready:
+                await self.arrived.wait()
+        return self.take(everything=everything)
+
+    def take(self, *, everything: bool = True) -> Chunk | None:
+        """Once `ready`: all that is here as one chunk, or just the first; None is the end."""
+        if not self._chunks:
+            if self._error is not None:
+                error, self._error = self._error, None
+                raise error
+            return None
+        taken = [self._chunks.popleft() for _ in range(len(self._chunks) if everything else 1)]
+        chunk = join([chunk for chunk, _ in taken])
+        self._count -= len(chunk.items)
+        self._hold.set(self._hold.size - sum(weight for _, weight in taken))
+        self._taken.wake()
+        return chunk
+
+    async def _fill(self, stream: Stream, turn: AbstractAsyncContextManager[Any]) -> None:
+        try:
+            # Closed by the task that pulled it, which the user's cancel scopes insist on.
+            async with aclosing(stream):
+                while True:
+                    async with turn:
+                        chunk = await anext(stream, None)
+                    if chunk is None:
+                        break
+                    weight = weigh_all(chunk.items)
+                    self._chunks.append((chunk, weight))
+                    self._count += len(chunk.items)
+                    self._hold.set(self._hold.size + weight)
+                    self.arrived.wake()
+                    del chunk
+                    while self._chunks and (self._is_full() or self._hold.room < weight):
+                        self._was_full = True
+                        await self._taken.wait()
+        except BaseException as error:
+            if is_our_cancel(error):
+                self._chunks.clear()
+                self._hold.set(0)
+                self._error = asyncio.CancelledError()
+                raise
+            self._error = raisable(error)
+        finally:
+            self.ended = True
+            self.arrived.wake()
+
+    def _is_full(self) -> bool:
+        if self._size is not None:
+            return self._count >= self._size
+        return len(self._chunks) >= self._depth or self._count >= _ENOUGH_ELEMENTS
+
+    def release(self) -> None:
+        """Give up what was read and never taken. The owner defers this to its end."""
+        self._chunks.clear()
+        self._hold.set(0)

@@ -1,0 +1,99 @@
+"""What stages pass to each other: a list of elements that knows its position.
+
+`after(i)` is the stage's state just past `items[i]`: plain JSON made of lists, the same wherever
+the chunk boundaries fall. It is called only when a state is asked for, perhaps much later and
+in another process, so it is pure, holds no elements, and is built with `functools.partial` from
+module-level functions, which bind their values at once and can be pickled.
+"""
+
+from bisect import bisect_right
+from collections.abc import AsyncGenerator, Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+from asyncpipe.core.errors import StateError
+
+State = Any
+After = Callable[[int], State]
+
+
+class Ticket(Protocol):
+    """Stands for the callers of a service who wait for one element."""
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether work on the element would be wasted."""
+
+    def fail(self, error: BaseException) -> None:
+        """The element will not arrive, for this reason."""
+
+
+class Chunk(NamedTuple):
+    """Never empty. Receivers may keep `items` but not change it."""
+
+    items: list[Any]
+    after: After
+    tickets: list[Any] | None = None
+
+    def cut(self, start: int, stop: int | None = None, step: int = 1) -> "Chunk":
+        part = slice(start, stop, step)
+        after = self.after if (start, step) == (0, 1) else partial(spaced, self.after, start, step)
+        return Chunk(self.items[part], after, self.tickets and self.tickets[part])
+
+
+Stream = AsyncGenerator[Chunk, None]
+
+
+def join(chunks: Sequence[Chunk]) -> Chunk:
+    if len(chunks) == 1:
+        return chunks[0]
+    items: list[Any] = []
+    tickets: list[Any] = []
+    starts = []
+    for chunk in chunks:
+        starts.append(len(items))
+        items += chunk.items
+        tickets += chunk.tickets or ()
+    return Chunk(items, partial(_joined, starts, [c.after for c in chunks]), tickets or None)
+
+
+def _joined(starts: list[int], afters: list[After], index: int) -> State:
+    part = bisect_right(starts, index) - 1
+    return afters[part](index - starts[part])
+
+
+def spaced(after: After, start: int, step: int, index: int) -> State:
+    """For outputs that stand at evenly spaced inputs."""
+    return after(start + index * step)
+
+
+def picked(after: After, positions: Sequence[int], index: int) -> State:
+    """For outputs that stand at the listed inputs."""
+    return after(positions[index])
+
+
+def counted(before: int, index: int) -> State:
+    """For a stage whose whole state is how many elements it has given."""
+    return before + index + 1
+
+
+def numbered(before: int, after: After, index: int) -> State:
+    """`[count, upstream]`, for a stage that counts what passes through."""
+    return [before + index + 1, after(index)]
+
+
+def tagged(tag: State, after: After, index: int) -> State:
+    """`[tag, upstream]`, for a stage whose own part is constant over a chunk."""
+    return [tag, after(index)]
+
+
+def constant(state: State, index: int) -> State:
+    return state
+
+
+def refused(reason: str, index: int) -> NoReturn:
+    """For a position from which no run could continue exactly."""
+    raise StateError(f"this run cannot be resumed exactly: {reason}")
+
+
+NO_STATE: After = partial(refused, "a live source has no position")

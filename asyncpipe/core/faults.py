@@ -1,0 +1,77 @@
+"""What a failed element means. A stage reports it here and never decides for itself."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any, Literal
+
+from asyncpipe.core.chunk import Ticket
+from asyncpipe.core.context import Context
+from asyncpipe.core.threads import off_loop, raisable
+
+OnError = Literal["raise", "skip"] | Callable[[Exception, Any], Any]
+
+MOST_SKIPS_IN_A_ROW = 1000
+
+logger = logging.getLogger("asyncpipe")
+
+
+def locate(error: BaseException, context: Context, where: str) -> BaseException:
+    """The error, ready to raise, with a note that names the stage and `where`."""
+    error = raisable(error)
+    note = f"asyncpipe: in stage {context.meter.name}, {where}"
+    if note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
+    return error
+
+
+async def report(
+    context: Context,
+    on_error: OnError,
+    error: BaseException,
+    element: Any,
+    where: str,
+    ticket: Ticket | None = None,
+) -> None:
+    """Returns if the stage should go on without the element, and raises otherwise.
+
+    A stage that calls this sets `context.meter.failures_in_a_row` to 0 after a success.
+    """
+    error = locate(error, context, where)
+    try:
+        await _consult(context, on_error, error, element, where, endless=ticket is not None)
+    except Exception as verdict:
+        if ticket is None:
+            raise
+        error = verdict
+    if ticket is not None:
+        ticket.fail(error)
+
+
+async def _consult(
+    context: Context,
+    on_error: OnError,
+    error: BaseException,
+    element: Any,
+    where: str,
+    *,
+    endless: bool,
+) -> None:
+    if on_error == "raise" or not isinstance(error, Exception):
+        raise error
+    meter = context.meter
+    if callable(on_error):
+        if inspect.isawaitable(handled := await off_loop(on_error, error, element)):
+            await handled
+    else:
+        meter.failures_in_a_row += 1
+        if meter.failures_in_a_row > MOST_SKIPS_IN_A_ROW and not endless:
+            error.add_note(
+                f"asyncpipe: on_error='skip' gave up after {MOST_SKIPS_IN_A_ROW} failures in a "
+                "row; a function (error, element) as on_error has no such limit"
+            )
+            raise error
+        count = meter.skipped + 1
+        if count <= 10 or count.bit_count() == 1:
+            logger.warning("%s skipped an error %s (%d so far): %r", meter.name, where, count, error)
+    meter.skipped += 1

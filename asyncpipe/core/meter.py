@@ -1,0 +1,43 @@
+"""The running totals of one stage, which the report and the autotuner read."""
+
+from collections.abc import Hashable
+from typing import Any
+
+LANE = -1  # The slot of the meters of a stage's lanes; its inputs have 0, 1, ...
+
+
+class Meter:
+    """All lanes of a stage, and all rounds of a repeat, add to the same meters."""
+
+    def __init__(self, name: str, kind: str) -> None:
+        self.name = name
+        self.kind = kind
+        self.children: dict[tuple[int, str], Meter] = {}
+        self.notes: dict[Hashable, Any] = {}  # What the lanes of a run learn together.
+        self.elements = 0
+        # Each pull subtracts its start and adds its end, so that one in progress counts too.
+        self.pull_clock = 0.0
+        self.pulls_open = 0
+        self.placement = ""  # Where its calls run.
+        self.concurrency = 1
+        self.peak_concurrency = 1
+        self.tuned = False
+        self.call_seconds = 0.0
+        self.cpu_seconds = 0.0
+        self.buffered = 0
+        self.retries = 0
+        self.skipped = 0
+        self.failures_in_a_row = 0
+
+    def child(self, slot: int, name: str, kind: str) -> "Meter":
+        meter = self.children.get((slot, name))
+        if meter is None:
+            meter = self.children[slot, name] = Meter(name, kind)
+        return meter
+
+    def waited_on(self, now: float) -> float:
+        """Seconds that the next stage has spent waiting for this one."""
+        return self.pull_clock + self.pulls_open * now
+
+    def total_retries(self) -> int:
+        return self.retries + sum(child.total_retries() for child in self.children.values())

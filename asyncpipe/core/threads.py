@@ -1,0 +1,89 @@
+"""The library's threads: started on demand, kept warm for a while, and never joined at exit.
+
+`ThreadPoolExecutor` will not do, because a call that blocks there holds up the interpreter's exit.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any, TypeVar
+
+from asyncpipe.core.errors import PipelineError
+
+T = TypeVar("T")
+
+IDLE_SECONDS = 10.0
+_Inbox = queue.SimpleQueue[Callable[[], None]]
+_idle: list[_Inbox] = []
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+def start(work: Callable[[], None]) -> None:
+    """Run `work`, which must not raise, on a thread that has nothing else to do."""
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), name="asyncpipe-worker", daemon=True).start()
+    inbox.put(work)
+
+
+def _serve(inbox: _Inbox) -> None:
+    while True:
+        try:
+            inbox.get(timeout=IDLE_SECONDS)()
+        except queue.Empty:
+            with contextlib.suppress(ValueError):  # Claimed just now, so work is on its way.
+                _idle.remove(inbox)
+                return
+        else:
+            _idle.append(inbox)
+
+
+def notify(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:
+    """Call back on the loop from any thread, unless the loop has closed meanwhile."""
+    try:  # noqa: SIM105 (suppress() is several times slower)
+        loop.call_soon_threadsafe(callback, *args)
+    except RuntimeError:
+        pass
+
+
+def raisable(error: BaseException) -> BaseException:
+    """`error`, unless passing it on would be taken for the end of the data or for a cancel."""
+    if not isinstance(error, StopIteration | StopAsyncIteration | asyncio.CancelledError):
+        return error
+    wrapper = PipelineError(f"the function raised {type(error).__name__}")
+    wrapper.__cause__ = error
+    return wrapper
+
+
+class _Pool(Executor):
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        call = partial(contextvars.copy_context().run, fn, *args, **kwargs)
+        start(partial(_settle, future, call))
+        return future
+
+
+def _settle(future: Future[T], call: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(raisable(error))
+
+
+POOL: Executor = _Pool()
+
+
+async def off_loop(fn: Callable[..., T], *args: Any) -> T:
+    """One blocking call on a thread. If the await is cancelled, the call is abandoned."""
+    return await asyncio.wrap_future(POOL.submit(fn, *args))

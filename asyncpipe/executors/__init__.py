@@ -1,0 +1,1 @@
+"""How calls are run: on tasks, threads, processes or the user's executor."""

@@ -1,0 +1,135 @@
+"""A job is a run of elements handed to a worker in one go, so that they share the cost of the hop."""
+
+import inspect
+from collections.abc import Callable
+from itertools import islice
+from operator import length_hint
+from time import perf_counter, thread_time
+from typing import Any
+
+from asyncpipe.core.scope import is_our_cancel
+
+_OVERRUN = 8  # A job gives up its remaining elements after this many times its budget.
+_MOST_BETWEEN_CLOCKS = 64
+
+
+class Failure:
+    """Stands among the results for a call that raised."""
+
+    __slots__ = ("error", "fatal")
+
+    def __init__(self, error: BaseException, *, fatal: bool = False) -> None:
+        self.error = error
+        self.fatal = fatal  # The executor's fault, not the element's, so never to be skipped.
+
+
+class Wave:
+    """The jobs planned on one estimate. When one ends early, those not yet begun stand down.
+
+    That keeps calls in order, and bounds memory even while the loop is blocked.
+    """
+
+    __slots__ = ("broken",)
+
+    def __init__(self) -> None:
+        self.broken = False
+
+
+class Job:
+    """Workers take inputs from `todo` and append to `results`, in order, and then call `finish`.
+
+    The loop may empty `todo` at any moment to take inputs back, and may read `results` early.
+    A runner that sends inputs elsewhere claims them first, with `list(job.todo)`. Inputs left
+    without a result are handed out again.
+    """
+
+    __slots__ = (
+        "began", "budget", "collected", "cpu_seconds", "failed", "finish", "fn", "items",
+        "results", "seconds", "size", "start", "todo", "tolerant", "wanted", "wave",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        fn: Callable[[Any], Any],
+        items: list[Any],
+        finish: Callable[["Job"], None],
+        *,
+        start: int = 0,
+        budget: float = 0.0,
+        tolerant: bool = False,
+        wave: Wave | None = None,
+        wanted: Callable[[int, int], bool] | None = None,
+    ) -> None:
+        self.fn = fn
+        self.items = items
+        self.finish = finish  # To be called on the loop.
+        self.start = start
+        self.budget = budget
+        self.tolerant = tolerant  # Go on after a failure.
+        self.wave = wave or Wave()
+        self.wanted = wanted
+        self.size = len(items)  # Less what was taken back.
+        self.todo = iter(items)
+        self.results: list[Any] = []
+        self.collected = 0
+        self.failed = False
+        self.began = 0.0
+        self.seconds = 0.0
+        self.cpu_seconds = 0.0
+
+    def begin(self) -> bool:
+        """Start the clock, or say that the job should be finished without running."""
+        if self.wave.broken or (self.wanted and not self.wanted(self.start, len(self.items))):
+            return False
+        self.began = perf_counter()
+        return True
+
+    def fail(self, error: BaseException, *, fatal: bool = False) -> bool:
+        """Record a failed call, and say whether to go on."""
+        self.failed = True
+        self.results.append(Failure(error, fatal=fatal))
+        if fatal or not self.tolerant:
+            self.wave.broken = True
+        return self.tolerant and not fatal
+
+    def run(self) -> None:
+        if not self.begin():
+            return
+        fn, todo, results = self.fn, self.todo, self.results
+        # Reading the clock for every element would cost a quarter of a trivial map's speed.
+        stride = min(_MOST_BETWEEN_CLOCKS, len(self.items) // 8 + 1)
+        deadline = self.began + _OVERRUN * self.budget
+        cpu = thread_time()
+        while True:
+            try:
+                for item in islice(todo, stride):
+                    results.append(fn(item))
+            except BaseException as error:
+                if not self.fail(error):
+                    break
+            if not length_hint(todo):
+                break
+            if perf_counter() > deadline:
+                self.wave.broken = True
+                break
+        self.seconds = perf_counter() - self.began
+        self.cpu_seconds = thread_time() - cpu
+
+    async def run_async(self) -> None:
+        if not self.begin():
+            return
+        fn, results = self.fn, self.results
+        for item in self.todo:
+            try:
+                results.append(await fn(item))
+            except BaseException as error:
+                if is_our_cancel(error):
+                    raise
+                if not self.fail(error):
+                    break
+        self.seconds = perf_counter() - self.began
+
+
+def is_async(fn: Any) -> bool:
+    """Whether calling `fn` is known beforehand to give a coroutine."""
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)

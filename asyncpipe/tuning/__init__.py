@@ -1,0 +1,1 @@
+"""The autotuner and the report, both fed by the meters of a run."""
