@@ -1,0 +1,181 @@
+"""The memory that a worker shares with its parent: one sparse, nameless file, a half each way.
+
+The sender picks a slot and fills it. The receiver lends it out as an array, and hands it back once
+the last view of that array has died.
+"""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import threading
+import weakref
+from bisect import bisect_left
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncpipe.core import machine
+
+Memory = Any  # A ctypes array over the whole mapping.
+Extent = tuple[int, int]  # Offset and size.
+
+LARGE = 32 << 10  # Anything smaller is cheaper to send through the socket.
+_MADV_REMOVE = 9
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)
+
+
+def capacity() -> int:
+    """Bytes for one direction of one worker. Only the pages that get used cost memory."""
+    megabytes = machine.memory() // (8 * machine.cores()) >> 20
+    return min(max(megabytes, 16), 512) << 20
+
+
+def create() -> tuple[int, Memory] | None:
+    """A new arena and its descriptor, or None where the system has no such memory to give."""
+    with contextlib.suppress(AttributeError, OSError), contextlib.ExitStack() as undo:
+        descriptor = os.memfd_create("asyncpipe")
+        undo.callback(os.close, descriptor)
+        os.ftruncate(descriptor, 2 * capacity())
+        memory = attach(descriptor)
+        undo.pop_all()
+        return descriptor, memory
+    return None
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.munmap.argtypes = span
+    libc.madvise.argtypes = [*span, ctypes.c_int]
+    return libc
+
+
+def attach(descriptor: int) -> Memory:
+    # Before Python 3.13 the mmap module keeps a descriptor for as long as any result is held.
+    size = os.fstat(descriptor).st_size
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    address = _libc().mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), "cannot map shared memory")
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, _libc().munmap, address, size).atexit = False
+    return memory
+
+
+class Slot:
+    """Room in an outbox. It goes back by itself if it is dropped without having been sent."""
+
+    __slots__ = ("_returned", "data", "extent", "sent")
+
+    def __init__(self, extent: Extent, data: NDArray[Any], returned: deque[Extent]) -> None:
+        self.extent = extent
+        self.data = data
+        self.sent = False
+        self._returned = returned
+
+    def __del__(self) -> None:
+        if not self.sent:
+            self._returned.append(self.extent)
+
+
+class Outbox:
+    """Gives out the lowest slot that fits, so that the same few pages are used again and again."""
+
+    def __init__(self, memory: Memory, half: int) -> None:
+        size = len(memory) // 2
+        self.returned: deque[Extent] = deque()
+        self._memory = memory
+        self._free: list[Extent] = [(half * size, size)]
+        self._lock = threading.Lock()
+
+    def take(self, nbytes: int, shape: tuple[int, ...], dtype: Any) -> Slot | None:
+        size = nbytes + -nbytes % mmap.PAGESIZE
+        free = self._free
+        with self._lock:
+            while self.returned:
+                self._merge(*self.returned.popleft())
+            for index, (offset, room) in enumerate(free):
+                if room >= size:
+                    free[index : index + 1] = [(offset + size, room - size)] * (room > size)
+                    data = np.ndarray(shape, dtype, self._memory, offset)
+                    return Slot((offset, size), data, self.returned)
+        return None
+
+    def store(self, array: NDArray[Any]) -> Slot | None:
+        """A copy of the array in a slot, if it is worth one and there is room."""
+        if array.nbytes < LARGE or array.dtype.hasobject:
+            return None
+        if slot := self.take(array.nbytes, array.shape, array.dtype):
+            slot.data[...] = array
+        return slot
+
+    def _merge(self, offset: int, size: int) -> None:
+        free = self._free
+        index = bisect_left(free, (offset, 0))
+        if index < len(free) and free[index][0] == offset + size:
+            size += free.pop(index)[1]
+        if index and sum(free[index - 1]) == offset:
+            free[index - 1] = (free[index - 1][0], free[index - 1][1] + size)
+        else:
+            free.insert(index, (offset, size))
+
+
+class Inbox:
+    """The other end of an outbox. `freed` is what the next message should hand back."""
+
+    def __init__(self, memory: Memory, half: int) -> None:
+        size = len(memory) // 2
+        self.freed: deque[Extent] = deque()
+        self._memory = memory
+        # The last quarter is never lent, so that a consumer who keeps everything cannot clog it.
+        self._lendable = half * size + size * 3 // 4
+        self._lent: dict[int, int] = {}
+        self._closed = False
+
+    def lend(self, offset: int, size: int) -> NDArray[np.uint8]:
+        # NumPy makes this array the base of every view of it, since its own base is no array.
+        view: NDArray[np.uint8] = np.ndarray(size, np.uint8, self._memory, offset)
+        self._lent[offset] = size
+        weakref.finalize(view, self._take_back, offset, size, _forks).atexit = False
+        return view
+
+    def keep(self, offset: int, size: int) -> NDArray[np.uint8]:
+        """The slot's bytes, for the receiver to hold as long as it likes."""
+        view = self.lend(offset, size)
+        return view if offset + size <= self._lendable else view.copy()
+
+    def _take_back(self, offset: int, size: int, forks: int) -> None:
+        if forks != _forks:  # The other side of a fork may still be reading it.
+            return
+        del self._lent[offset]
+        if self._closed:
+            self._discard(offset, size)
+        else:
+            self.freed.append((offset, size))
+
+    def close(self) -> None:
+        """Once the sender has gone: give the system every page that no array uses."""
+        self._closed = True
+        start = 0
+        for offset, size in [*sorted(self._lent.copy().items()), (len(self._memory), 0)]:
+            self._discard(start, offset - start)
+            start = offset + size
+
+    def _discard(self, offset: int, size: int) -> None:
+        _libc().madvise(ctypes.addressof(self._memory) + offset, size, _MADV_REMOVE)

@@ -1,0 +1,133 @@
+"""Runs jobs on worker processes. Each thread leases one worker and waits for its answers."""
+
+import contextlib
+import logging
+import reprlib
+import threading
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from asyncpipe.core.context import Context
+from asyncpipe.core.errors import WorkerError
+from asyncpipe.executors.job import Job
+from asyncpipe.executors.processes.channel import Disconnected, Kind
+from asyncpipe.executors.processes.outcomes import absorb, has_stopped, one_by_one
+from asyncpipe.executors.processes.pickling import Untransferable
+from asyncpipe.executors.processes.pool import MOST_DEATHS, Lease, Revoked
+from asyncpipe.executors.processes.shipment import Shipment
+from asyncpipe.executors.processes.worker import Session
+from asyncpipe.executors.runners import ThreadRunner
+
+logger = logging.getLogger("asyncpipe")
+
+
+class ProcessRunner(ThreadRunner):
+    """With an `owner`, such as the stage's node, workers keep its function from run to run."""
+
+    placement = "process"
+    job_seconds = 0.01
+
+    def __init__(self, context: Context, owner: object = None) -> None:
+        super().__init__()
+        self._name = context.meter.name
+        self._owner = owner
+        self._shipment: Shipment | None = None
+        self._leases: dict[int, Lease] = {}  # By thread.
+        self._running: dict[Job, Lease] = {}
+
+    def submit(self, job: Job) -> None:
+        if self._shipment is None:
+            self._shipment = Shipment(job.fn, self._owner)
+        super().submit(job)
+
+    def work(self) -> None:
+        assert self._shipment is not None
+        lease = self._leases[threading.get_ident()] = Lease(self._shipment)
+        try:
+            if not self._closed:
+                # Before taking a job that a warm worker could do. A fault recurs in `execute`.
+                with contextlib.suppress(BaseException):
+                    lease.child()
+            super().work()
+        finally:
+            del self._leases[threading.get_ident()]
+            lease.end()
+
+    def execute(self, job: Job) -> None:
+        if self._closed:
+            return
+        lease = self._running[job] = self._leases[threading.get_ident()]
+        try:
+            lease.child()
+            if job.begin() and (items := list(job.todo)):
+                self._carry(job, lease, items)
+        except Revoked:
+            pass
+        except BaseException as error:
+            job.fail(error, fatal=True)
+        finally:
+            del self._running[job]
+
+    def _carry(self, job: Job, lease: Lease, items: list[Any]) -> None:
+        if len(items) > 1:
+            try:
+                self._call(job, lease, items)
+            except Disconnected:
+                self._mourn(lease)
+            except Untransferable:
+                pass
+            else:
+                if len(job.results) < len(items):
+                    job.wave.broken = True
+                return
+        one_by_one(job, items, partial(self._call_alone, job, lease))
+
+    def _call_alone(self, job: Job, lease: Lease, item: Any) -> None:
+        before = len(job.results)
+        for _ in range(MOST_DEATHS):
+            try:
+                return self._call(job, lease, [item])
+            except Disconnected:
+                ending = self._mourn(lease)
+                if len(job.results) > before:
+                    return None
+        message = f"the element {reprlib.repr(item)} killed {MOST_DEATHS} workers ({ending})"
+        job.fail(WorkerError(message))
+        return None
+
+    def _call(self, job: Job, lease: Lease, items: list[Any]) -> None:
+        if not lease.is_ready:
+            job.began = 0.0  # The wait for a new worker does not count towards a timeout.
+        child = lease.child()
+        job.began = job.began or perf_counter()
+        child.channel.send((Session.run, items, job.budget, job.tolerant))
+        unreadable = None
+        while True:
+            try:
+                outcome = child.answer()
+                if not unreadable and not has_stopped(job):
+                    absorb(job, outcome)
+            except Untransferable as fault:
+                unreadable = fault
+            if child.channel.kind != Kind.PARTIAL:
+                break
+        if unreadable:
+            raise unreadable
+
+    def _mourn(self, lease: Lease) -> str:
+        ending = lease.discard()
+        if lease.is_revoked:
+            raise Revoked
+        logger.warning("a worker of %s died (%s); its elements are run again", self._name, ending)
+        return ending
+
+    def abandon(self, job: Job) -> None:
+        super().abandon(job)  # First, so that its thread leaves instead of taking another job.
+        if lease := self._running.get(job):
+            lease.revoke(0)
+
+    def close(self) -> None:
+        super().close()
+        for lease in self._leases.copy().values():
+            lease.revoke()
