@@ -1,0 +1,160 @@
+"""Decoding and resampling on the CPU. The heavy calls all release the GIL."""
+
+from __future__ import annotations
+
+import functools
+import io
+import math
+import re
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from asyncpipe.core.errors import require
+from asyncpipe.image.headers import Encoded, ImageError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Pixels = NDArray[np.uint8]
+
+Size = tuple[int, int]
+
+# libjpeg's words for pixels that it had to make up. Its other complaints are about form alone.
+_LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of rst", re.IGNORECASE)
+
+
+class Box(NamedTuple):
+    """A part of an upright image. Only a reduced decode makes its numbers fractional."""
+
+    top: float
+    left: float
+    height: float
+    width: float
+
+
+@functools.cache
+def library(name: str) -> Any:
+    return require(name, "image")
+
+
+def decode_box(image: Encoded, box: Box, size: Size, out: Pixels | None = None) -> Pixels:
+    """One part of the image at `size`. A large JPEG is decoded at 1/2, 1/4 or 1/8 to begin with."""
+    shrink = min(box.height / size[0], box.width / size[1]) if image.plain_jpeg else 1
+    pixels, factor = _stored(image, 8 if shrink >= 8 else 4 if shrink >= 4 else 1 + (shrink >= 2))
+    pixels = _upright(pixels, image)
+    if factor > 1:
+        # The last stored row and column stand for fewer pixels, and a flip brings them first.
+        height, width = image.upright_size
+        top = box.top + (-height % factor) * image.turn.flip_rows
+        left = box.left + (-width % factor) * image.turn.flip_columns
+        box = Box(top / factor, left / factor, box.height / factor, box.width / factor)
+    return resample(pixels, box, size, out, averaged=factor > 1)
+
+
+def decode_whole(image: Encoded) -> Pixels:
+    return _upright(_stored(image, 1)[0], image)
+
+
+def _stored(image: Encoded, factor: int) -> tuple[Pixels, int]:
+    """The pixels as the file orders them, and the factor by which they really were reduced."""
+    if image.format == "JPEG":
+        height, width = -(-image.height // factor), -(-image.width // factor)
+        # libjpeg picks the smallest scale that reaches the size, which is ambiguous for slivers.
+        if factor == 1 or min(height, width) < 8:
+            height, width, factor = 0, 0, 1
+        try:
+            decoded = library("simplejpeg").decode_jpeg(
+                image.data, min_height=height, min_width=width, min_factor=factor
+            )
+        except ValueError as error:
+            if _LOST_PIXELS.search(str(error)):
+                raise ImageError(f"the JPEG image is damaged: {error}") from None
+        else:
+            if image.plain_jpeg:  # Any other was decoded only to find damage, which Pillow hides.
+                return decoded, factor
+    pixels = _unusual_jpeg(image) if image.format == "JPEG" else _png_or_webp(image)
+    if pixels is None or pixels.shape != (image.height, image.width, 3):
+        raise ImageError(f"the {image.format} image is damaged: its pixels cannot be decoded")
+    return pixels, 1
+
+
+def _unusual_jpeg(image: Encoded) -> Pixels | None:
+    """CMYK, odd subsampling or stray bytes between segments, all of which Pillow takes."""
+    reader = library("PIL.JpegImagePlugin").JpegImageFile
+    try:
+        with reader(io.BytesIO(image.data)) as opened:
+            expected = opened.size == (image.width, image.height)
+            return np.array(opened.convert("RGB")) if expected else None
+    except (OSError, SyntaxError, ValueError, UserWarning) as error:
+        raise ImageError(f"the JPEG image is damaged: {error}") from None
+
+
+def _png_or_webp(image: Encoded) -> Pixels | None:
+    cv2 = library("cv2")
+    flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
+    try:
+        pixels: Pixels | None = cv2.imdecode(np.frombuffer(image.data, np.uint8), flags)
+    except cv2.error:
+        return None
+    if pixels is not None:
+        cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels)
+    return pixels
+
+
+def _upright(pixels: Pixels, image: Encoded) -> Pixels:
+    transpose, rows, columns = image.turn
+    if transpose:
+        pixels = library("cv2").transpose(pixels)
+    if rows or columns:
+        library("cv2").flip(pixels, -1 if rows and columns else int(columns), dst=pixels)
+    return pixels
+
+
+def resample(
+    pixels: Pixels, box: Box, size: Size, out: Pixels | None = None, *, averaged: bool = False
+) -> Pixels:
+    """Crop and resize, into `out` or a new array.
+
+    A blur and a plain linear resize, which together spread as far as Pillow's antialiased
+    bilinear filter does, take a fraction of its time. `averaged` pixels are blurred a bit already.
+    """
+    cv2 = library("cv2")
+    top, left = int(box.top), int(box.left)
+    pixels = pixels[top : math.ceil(box.top + box.height), left : math.ceil(box.left + box.width)]
+    box = Box(box.top - top, box.left - left, box.height, box.width)
+    y, x = (1 / max(1, box[2 + axis] // (2 * size[axis])) for axis in (0, 1))
+    if min(y, x) < 1:
+        # Blurring costs more the wider it is, so average most of the pixels away first.
+        pixels = cv2.resize(pixels, None, fx=x, fy=y, interpolation=cv2.INTER_AREA)
+        box, averaged = Box(box.top * y, box.left * x, box.height * y, box.width * x), True
+    down, across = box.height / size[0], box.width / size[1]
+    (rows, sigma_y), (columns, sigma_x) = _gaussian(down, averaged), _gaussian(across, averaged)
+    if rows > 1 or columns > 1:
+        pixels = cv2.GaussianBlur(
+            pixels, (columns, rows), sigma_x, sigmaY=sigma_y, borderType=cv2.BORDER_REFLECT
+        )
+    if out is None:
+        out = np.empty((*size, 3), np.uint8)
+    if box == (0, 0, *pixels.shape[:2]):
+        cv2.resize(pixels, size[::-1], dst=out, interpolation=cv2.INTER_LINEAR)
+    else:
+        matrix = np.array(
+            [[across, 0, box.left + (across - 1) / 2], [0, down, box.top + (down - 1) / 2]]
+        )
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        cv2.warpAffine(
+            pixels, matrix, size[::-1], dst=out, flags=flags, borderMode=cv2.BORDER_REPLICATE
+        )
+    return out
+
+
+def _gaussian(shrink: float, averaged: bool) -> tuple[int, float]:
+    """The taps and sigma that bring a linear resize's variance, 1/6, up to `shrink`² / 6."""
+    variance = (shrink * shrink - 1) / 6 - averaged / 12
+    if variance < 0.02:
+        return 1, 1.0
+    if variance <= 0.5:  # Three taps have less variance than their sigma says, so solve for it.
+        return 3, math.sqrt(-0.5 / math.log(variance / (2 - 2 * variance)))
+    sigma = math.sqrt(variance)
+    return 2 * math.ceil(2 * sigma) + 1, sigma

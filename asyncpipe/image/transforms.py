@@ -1,0 +1,122 @@
+"""The steps of a recipe for one image at a time, for `map` and `random_map`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from asyncpipe.core import checks
+from asyncpipe.core.errors import ArgumentTypeError, ElementError
+from asyncpipe.image import recipe
+from asyncpipe.image.headers import MAX_PIXELS, examine
+from asyncpipe.image.pixels import Box, Size, decode_box, decode_whole, library, resample
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from asyncpipe.image.pixels import Pixels
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+def decode(
+    data: bytes | bytearray | memoryview, size: Size | None = None, *, max_pixels: int = MAX_PIXELS
+) -> Pixels:
+    """JPEG, PNG or WebP bytes as an upright RGB array of uint8, at `size` (height, width) if given.
+
+    Raises `ImageError` for an image that is empty, truncated, damaged or over `max_pixels`.
+
+        files.fetch().map(lambda data: image.decode(data, (224, 224)), executor="thread")
+    """
+    image = examine(data, checks.integer("max_pixels", max_pixels))
+    if size is None:
+        return decode_whole(image)
+    return decode_box(image, Box(0, 0, *image.upright_size), recipe.check_size(size))
+
+
+def resize(image: Pixels, size: Size) -> Pixels:
+    """The whole image at (height, width), antialiased."""
+    return resample(image, Box(0, 0, *_sides(image)), recipe.check_size(size))
+
+
+def center_crop(image: Pixels, size: Size, *, fraction: float = 1.0) -> Pixels:
+    """The largest middle part in the shape of `size`, or `fraction` of its sides, at `size`.
+
+    ImageNet's "resize to 256, crop 224" is `center_crop(image, (224, 224), fraction=0.875)`.
+    """
+    size, fraction = recipe.check_size(size), recipe.check_share("fraction", fraction)
+    return resample(image, recipe.center_box(*_sides(image), size[1] / size[0], fraction), size)
+
+
+def random_resized_crop(
+    image: Pixels,
+    rng: np.random.Generator,
+    size: Size,
+    *,
+    scale: recipe.Bounds = recipe.SCALE,
+    ratio: recipe.Bounds = recipe.RATIO,
+) -> Pixels:
+    """A random part at `size`: `scale` bounds its share of the area, `ratio` its width by height.
+
+    images.random_map(lambda x, rng: image.random_resized_crop(x, rng, (224, 224)), seed=0)
+    """
+    draws = _draws(rng, recipe.BOX_DRAWS)
+    box = recipe.random_box(*_sides(image), draws, *recipe.check_bounds(scale, ratio))
+    return resample(image, box, recipe.check_size(size))
+
+
+def random_flip(image: Pixels, rng: np.random.Generator, probability: float = 0.5) -> Pixels:
+    """The image mirrored left to right, or else the image itself."""
+    _sides(image)
+    mirror = _draws(rng, 1)[0] < recipe.check_share("probability", probability, zero=True)
+    result: Pixels = library("cv2").flip(image, 1) if mirror else image
+    return result
+
+
+def random_brightness(image: Pixels, rng: np.random.Generator, amount: float) -> Pixels:
+    """The image times a factor between `1 - amount` and `1 + amount`, stopping at 255."""
+    _sides(image)
+    gain = recipe.gain(_draws(rng, 1)[0], recipe.check_share("amount", amount, zero=True))
+    result: Pixels = library("cv2").convertScaleAbs(image, alpha=gain)
+    return result
+
+
+def normalize(
+    image: Pixels,
+    mean: recipe.Channels = IMAGENET_MEAN,
+    std: recipe.Channels = IMAGENET_STD,
+    *,
+    layout: Literal["HWC", "CHW"] = "HWC",
+    dtype: Literal["float16", "float32"] = "float32",
+) -> NDArray[Any]:
+    """`(image / 255 - mean) / std`, with the channels last or, as PyTorch has them, first."""
+    sides = _sides(image)
+    checks.choice("layout", layout, "HWC", "CHW")
+    out = np.empty(
+        (3, *sides) if layout == "CHW" else (*sides, 3),
+        checks.choice("dtype", dtype, "float16", "float32"),
+    )
+    channels = recipe.check_channels("mean", mean), recipe.check_channels("std", std)
+    recipe.look_up(image, recipe.levels(*channels, dtype), layout, out)
+    return out
+
+
+def _sides(image: Any) -> Size:
+    if not isinstance(image, np.ndarray):
+        raise ElementError(f"expected an array from image.decode(), not {type(image).__name__}")
+    if image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
+        raise ElementError(
+            f"expected one image of uint8 (height, width, 3), not {image.dtype} {image.shape}"
+        )
+    return image.shape[0], image.shape[1]
+
+
+def _draws(rng: Any, count: int) -> list[float]:
+    if not isinstance(rng, np.random.Generator):
+        raise ArgumentTypeError(
+            f"the second argument must be the generator that random_map passes, not {rng!r}"
+        )
+    draws: list[float] = rng.random(count).tolist()
+    return draws
