@@ -1,0 +1,168 @@
+"""How files are reached, and how they are named without giving away a secret."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from asyncpipe.core import checks
+from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
+
+if TYPE_CHECKING:
+    import httpx
+
+Headers = Mapping[str, str]
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[\t -~]*")
+_OUR_HEADERS = frozenset({"range", "if-range", "if-none-match", "accept-encoding"})
+_WEB = re.compile(r"(https?://)(?:[^/?#]*@)?([^?#]*)\??([^#]*)", re.IGNORECASE)
+_PASSWORD = re.compile(r"(?<=://)[^/@:]*:[^/]*@")
+_SECRETS_IN_TEXT = re.compile(r"(?<=://)[^/\s]*@|\?[^\s]+")
+_SIGNATURE = re.compile(r"(^|&)(x-(amz|goog|oss)-)?sig(nature)?=", re.IGNORECASE)
+# What S3, CloudFront, Cloud Storage, Azure and their likes change when they sign a URL again.
+_SIGNING = re.compile(
+    r"(x-(amz|goog|oss)-[\w-]+|sig(nature)?|expires|policy|key-?(pair-id|name)|security-token"
+    r"|(aws|oss)accesskeyid|googleaccessid|s[eiprstv]|spr|srt|sip|sk(oid|tid|[estv]))=",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Storage:
+    """How files are reached. Give it to `list_files`, a reader or `fetch` as `storage=`.
+
+        storage = Storage(headers={"Authorization": "Bearer ..."}, cache_dir="~/.cache/shards")
+
+    Args:
+        headers: HTTP headers, or a function (plain or async) that gives them for each request.
+        client: your own `httpx.AsyncClient`, for its auth, proxies or transport. It stays open.
+        retries: how many attempts in a row may fail without bringing a new byte.
+        timeout: seconds that a server may stay silent; None waits for ever.
+        cache_dir: where to keep copies of remote files.
+        cache_size: the most bytes kept there.
+        revalidate: whether to ask the server if a copy is current, each time that it is opened.
+        parallel_ranges: the most extra connections that a run uses for large objects.
+        max_object_size: the most bytes that `fetch` accepts for one object.
+        options: keyword arguments for the object store, such as `endpoint` and `region`.
+    """
+
+    headers: Headers | Callable[[], Headers | Awaitable[Headers]] | None = field(
+        default=None, repr=False
+    )
+    client: httpx.AsyncClient | None = field(default=None, repr=False)
+    retries: int = 8
+    timeout: float | None = 30.0
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_size: int = 10 << 30
+    revalidate: bool = True
+    parallel_ranges: int = 8
+    max_object_size: int = 256 << 20
+    options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        checks.integer("retries", self.retries, 0)
+        checks.integer("cache_size", self.cache_size)
+        checks.integer("parallel_ranges", self.parallel_ranges, 0)
+        checks.integer("max_object_size", self.max_object_size)
+        checks.flag("revalidate", self.revalidate)
+        if self.timeout is not None:
+            checks.number("timeout", self.timeout)
+        if self.client is not None and not hasattr(self.client, "aclose"):
+            _refuse("client", "an httpx.AsyncClient", self.client)
+        if self.headers is not None and not callable(self.headers):
+            object.__setattr__(self, "headers", checked_headers(self.headers))
+        if self.options is not None:
+            if not isinstance(self.options, Mapping):
+                _refuse("options", "a dict", self.options)
+            object.__setattr__(self, "options", dict(self.options))
+        if self.cache_dir is not None:
+            if not isinstance(self.cache_dir, str | os.PathLike):
+                _refuse("cache_dir", "a path", self.cache_dir)
+            if "://" in (folder := os.fspath(self.cache_dir)):
+                raise ArgumentError(f"cache_dir must be a local folder, not {shown(folder)}")
+            object.__setattr__(self, "cache_dir", os.path.abspath(os.path.expanduser(folder)))
+
+
+def _refuse(name: str, wanted: str, value: object) -> None:
+    raise ArgumentTypeError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
+def checked_headers(headers: Any) -> dict[str, str]:
+    """The headers under lower-case names. No message shows a value, which may be a secret."""
+    if not isinstance(headers, Mapping):
+        _refuse("headers", "a dict, or a function that returns one", headers)
+    for name, value in headers.items():
+        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+            raise ArgumentError("a header's name must be one word, such as 'Authorization'")
+        if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value):
+            raise ArgumentError(f"the header {name} must be one line of ASCII text, as a str")
+        if name.lower() in _OUR_HEADERS:
+            raise ArgumentError(f"leave out the header {name}: asyncpipe sets it to resume reads")
+    return {name.lower(): value.strip() for name, value in headers.items()}
+
+
+DEFAULT = Storage()
+
+
+def checked_storage(storage: Any) -> Storage | None:
+    if storage is not None and not isinstance(storage, Storage):
+        _refuse("storage", "an asyncpipe.Storage", storage)
+    checked: Storage | None = storage
+    return checked
+
+
+class File(str):
+    """The path or URL of one file, with the `Storage` that reaches it. Never read as a pattern."""
+
+    storage: Storage
+
+    def __new__(cls, location: str | os.PathLike[str], storage: Storage | None = None) -> File:
+        file = super().__new__(cls, os.fspath(location))
+        file.storage = storage or (location.storage if isinstance(location, File) else DEFAULT)
+        return file
+
+    def __repr__(self) -> str:
+        return f"File({shown(self)!r})"
+
+
+def scheme(location: str) -> str:
+    """`https`, `s3` and so on; empty for a path."""
+    name, separator, _ = location.partition("://")
+    return name.lower() if separator and name.isalnum() else ""
+
+
+def is_local(location: str) -> bool:
+    return "://" not in location or scheme(location) in ("", "file")
+
+
+def is_web(location: str) -> bool:
+    return location[:8].lower().startswith(("http://", "https://"))
+
+
+def shown(file: str) -> str:
+    """The location without password or query: for errors, logs and records."""
+    if web := _WEB.match(file):
+        return web[1] + web[2]
+    return str(file) if is_local(file) else _PASSWORD.sub("", str(file), count=1)
+
+
+def scrubbed(text: str) -> str:
+    """Another library's message, without the passwords and queries of any URL in it."""
+    return _SECRETS_IN_TEXT.sub("", text)
+
+
+def identity(file: str) -> str:
+    """A short hash that tells `?id=1` from `?id=2`, but outlives a renewed signature."""
+    query = web[3] if (web := _WEB.match(file)) else ""
+    if _SIGNATURE.search(query):
+        query = "&".join(part for part in query.split("&") if not _SIGNING.match(part))
+    return digest(shown(file), query)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=12).hexdigest()

@@ -1,0 +1,182 @@
+"""Files on this machine. Everything that blocks is meant for a thread."""
+
+import asyncio
+import os
+import stat
+from collections.abc import Callable
+from concurrent.futures import Future
+from io import BufferedReader
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from asyncpipe.core.errors import StorageError
+from asyncpipe.core.threads import POOL, off_loop
+from asyncpipe.storage.config import File, Storage, digest
+from asyncpipe.storage.reply import BLOCK, Forbidden, NotFound, changed, too_large
+
+Opened = TypeVar("Opened", bound="LocalStream | None")
+
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+
+
+def path_of(location: str) -> str:
+    if location[:7].lower() != "file://":
+        return location
+    host, slash, path = location[7:].partition("/")
+    if host not in ("", "localhost"):
+        raise StorageError(f"{location} names a host: write file:///path, with three slashes")
+    return unquote(path if os.name == "nt" else slash + path, errors="surrogateescape")
+
+
+def version_of(status: os.stat_result) -> str:
+    # A pipe's time changes with every write.
+    return digest(status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else ""
+
+
+def failure(file: str, error: OSError) -> StorageError:
+    if isinstance(error, StorageError):
+        return error
+    kinds = {FileNotFoundError: NotFound, PermissionError: Forbidden}
+    hint = f"; for its files write {file}/*" if isinstance(error, IsADirectoryError) else ""
+    ours = kinds.get(type(error), StorageError)(f"cannot read {file}: {error.strerror}{hint}")
+    ours.errno = error.errno
+    return ours
+
+
+def look_at(file: str) -> os.stat_result:
+    try:
+        return os.stat(path_of(file))
+    except OSError as error:
+        raise failure(file, error) from None
+
+
+def read_whole(location: str, storage: Storage) -> bytes:
+    """A file's bytes in four system calls, since each one gives up the GIL."""
+    limit = storage.max_object_size
+    try:
+        descriptor = os.open(path_of(location), _READ_ONLY)
+        try:
+            size = os.fstat(descriptor).st_size
+            if size <= limit:
+                data = os.read(descriptor, size + 1)
+                if len(data) == size:
+                    return data
+                # A pipe, or a file that is not the size that it claims.
+                blocks, size = [data], len(data)
+                while size <= limit and (data := os.read(descriptor, BLOCK)):
+                    blocks.append(data)
+                    size += len(data)
+                if size <= limit:
+                    return b"".join(blocks)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise failure(location, error) from None
+    raise too_large(File(location, storage))
+
+
+def read_range(file: str, version: str, start: int, stop: int) -> bytes:
+    try:
+        with open(path_of(file), "rb") as handle:
+            handle.seek(start)
+            data = handle.read(stop - start)
+            if version_of(os.fstat(handle.fileno())) != version:
+                raise changed(file)
+            return data
+    except OSError as error:
+        raise failure(file, error) from None
+
+
+class LocalStream:
+    """Made on a thread, where it reads its first block, so that a small file costs one hop."""
+
+    def __init__(
+        self, name: str, handle: BufferedReader, offset: int, version: str, size: int | None
+    ) -> None:
+        self.version = version
+        self.size = size
+        self._name = name
+        self._handle = handle
+        self._left = None if size is None else max(0, size - offset)
+        self._reading = False
+        self._stream: Any = None
+        if offset:
+            handle.seek(offset)
+        self._first = self._count(handle.read1(self._wanted()))
+        if self._left == 0:
+            handle.close()
+        else:
+            from aiofiles.threadpool.binary import AsyncBufferedReader  # Here, off the loop.
+
+            self._stream = AsyncBufferedReader(handle, loop=None, executor=POOL)
+
+    def _wanted(self) -> int:
+        return BLOCK if self._left is None else min(BLOCK, self._left)
+
+    def _count(self, block: bytes) -> bytes:
+        if self._left is None:
+            self._left = None if block else 0
+        elif self._left and not block:
+            raise changed(self._name)
+        else:
+            self._left -= len(block)
+        return block
+
+    async def read(self) -> bytes:
+        if self._first or self._left == 0:
+            block, self._first = self._first, b""
+            return block
+        self._reading = True
+        try:
+            block = self._count(await self._stream.read1(self._wanted()))
+            if self._left == 0:
+                await off_loop(self.finish)
+        except OSError as error:
+            self._reading = False
+            raise failure(self._name, error) from None
+        self._reading = False
+        return block
+
+    def finish(self) -> None:
+        with self._handle as handle:
+            if self.size is not None and version_of(os.fstat(handle.fileno())) != self.version:
+                raise changed(self._name)
+
+    def close(self) -> None:
+        self._left, self._first = 0, b""
+        if self._reading:  # Closing waits for the abandoned read.
+            POOL.submit(self._handle.close)
+        else:
+            self._handle.close()
+
+    async def aclose(self) -> None:
+        self.close()
+
+
+def open_stream(file: str, offset: int) -> LocalStream:
+    handle = None
+    try:
+        handle = open(path_of(file), "rb")  # noqa: SIM115 (the stream owns it)
+        status = os.fstat(handle.fileno())
+        # Pipes, and the files under /proc, have content but no size.
+        size = status.st_size if stat.S_ISREG(status.st_mode) and status.st_size else None
+        return LocalStream(file, handle, offset, version_of(status), size)
+    except OSError as error:
+        if handle is not None:
+            handle.close()
+        raise failure(file, error) from None
+
+
+async def open_off_loop(opener: Callable[..., Opened], *args: Any) -> Opened:
+    """Like `off_loop`, but a stream that opens after a cancel is closed."""
+    future = POOL.submit(opener, *args)
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        future.add_done_callback(_close_late)
+        raise
+
+
+def _close_late(future: Future[Any]) -> None:
+    if not future.cancelled() and not future.exception() and (stream := future.result()):
+        stream.close()

@@ -1,0 +1,138 @@
+"""A large object over several connections, once one has proved to be what holds the reader up."""
+
+import asyncio
+from collections import deque
+from time import perf_counter
+
+from asyncpipe.core.context import Context
+from asyncpipe.core.memory import Hold
+from asyncpipe.core.scope import Scope, Signal
+from asyncpipe.storage.download import Cursor, Download
+
+PART = 8 << 20
+_PATIENCE = 0.02  # Seconds of waiting for the first connection before it is judged.
+_FAST = 400e6  # Bytes a second past which the loop, not the connection, sets the pace.
+
+
+def is_worth_splitting(download: Download, cursor: Cursor) -> bool:
+    end = cursor.size if cursor.stop is None else cursor.stop
+    return download.ranged and end is not None and end - cursor.position > 2 * PART
+
+
+class _Part:
+    """A range that a task reads ahead. What the task fails to get is read in its turn, instead.
+
+    So a server that allows only one connection, or refuses ranges after all, still works.
+    """
+
+    def __init__(self, download: Download, start: int, stop: int) -> None:
+        self.failed = False
+        self._download = download
+        self._cursor = Cursor(download, start, stop)
+        self._blocks: deque[bytes] = deque()
+        self._arrived = Signal()
+        self._ended = False
+
+    async def fill(self) -> None:
+        download, cursor = self._download, self._cursor
+        cursor.retries = 0
+        try:
+            try:
+                await cursor.open()
+                while download.ranged and (block := await cursor.read()):
+                    self._blocks.append(block)
+                    self._arrived.wake()
+            finally:
+                await cursor.aclose()
+        except Exception:
+            download.meter.retries += 1
+        self.failed = cursor.position != cursor.stop
+        self._cursor = Cursor(download, cursor.position, cursor.stop)
+        self._ended = True
+        self._arrived.wake()
+
+    async def read(self) -> bytes:
+        while not self._blocks and not self._ended:
+            await self._arrived.wait()
+        return self._blocks.popleft() if self._blocks else await self._cursor.read()
+
+    async def aclose(self) -> None:
+        await self._cursor.aclose()
+
+
+class Ranges:
+    """Gives what `cursor` would give. Parts are read ahead only while memory is plentiful."""
+
+    def __init__(self, context: Context, download: Download, cursor: Cursor) -> None:
+        self.version = cursor.version
+        self.size = cursor.size
+        self._download = download
+        self._stop = cursor.stop or cursor.size or 0
+        self._head: Cursor | _Part = cursor
+        self._ahead: deque[_Part] = deque()
+        self._claimed = self._stop  # Where the head and the parts ahead end.
+        self._width = download.file.storage.parallel_ranges
+        self._budget = context.shared.budget
+        self._hold = Hold(self._budget, context.meter)
+        self._scope = Scope()
+        self._began = perf_counter()
+        self._waited = 0.0
+        self._received = 0
+        self._starved = False
+
+    async def read(self) -> bytes:
+        asked = perf_counter()
+        while not (block := await self._head.read()):
+            await self._head.aclose()
+            if isinstance(self._head, _Part):
+                self._hold.set(self._hold.size - PART)
+                if self._head.failed:
+                    self._width //= 2
+            if self._ahead:
+                self._head = self._ahead.popleft()
+            else:
+                self._head = Cursor(self._download, self._claimed, self._stop)
+                if self._claimed == self._stop:
+                    return b""
+                self._claimed = self._stop
+        if not self._starved:
+            self._judge(asked, len(block))
+        if self._starved:
+            self._extend()
+        return block
+
+    def _judge(self, asked: float, received: int) -> None:
+        now = perf_counter()
+        self._waited += now - asked
+        self._received += received
+        if self._waited > _PATIENCE:
+            mostly_waiting = 2 * self._waited > now - self._began
+            self._starved = mostly_waiting and self._received < _FAST * self._waited
+            self._began, self._waited, self._received = now, 0.0, 0
+
+    def _extend(self) -> None:
+        download, head, session = self._download, self._head, self._download.session
+        while (
+            len(self._ahead) < self._width
+            and session.extra_connections < download.file.storage.parallel_ranges
+            and self._budget.used + PART <= self._budget.limit // 2
+            and download.ranged
+        ):
+            if isinstance(head, Cursor) and not self._ahead and head.position + PART < self._stop:
+                self._claimed = head.stop = head.position + PART
+            if self._claimed == self._stop:
+                return
+            start, self._claimed = self._claimed, min(self._claimed + PART, self._stop)
+            self._ahead.append(part := _Part(download, start, self._claimed))
+            self._hold.set(self._hold.size + PART)
+            session.extra_connections += 1
+            self._scope.spawn(part.fill()).add_done_callback(self._disconnected)
+
+    def _disconnected(self, _: asyncio.Task[None]) -> None:
+        self._download.session.extra_connections -= 1
+
+    async def aclose(self) -> None:
+        self._ahead.clear()
+        self._hold.set(0)
+        self._scope.defer(self._head.aclose)
+        await self._scope.close()
