@@ -29,6 +29,7 @@ class Buffer:
         stream: Stream,
         size: int | None = None,
         *,
+        enough_bytes: int = 8 << 20,
         arrived: Signal | None = None,
         turn: AbstractAsyncContextManager[Any] | None = None,
     ) -> None:
@@ -38,12 +39,13 @@ class Buffer:
         self._chunks: deque[tuple[Chunk, int]] = deque()
         self._count = 0
         self._size = size
+        self._enough_bytes = enough_bytes
         self._depth: int = context.meter.notes.get(Buffer, _FIRST_DEPTH)
         self._notes = context.meter.notes
         self._was_full = False
         self._hold = Hold(context.shared.budget, context.meter)
         self._taken = Signal()
-        self._task = context.spawn(self._fill(stream, turn or nullcontext()))
+        context.spawn(self._fill(stream, turn or nullcontext()))
 
     @property
     def ready(self) -> bool:
@@ -52,14 +54,16 @@ class Buffer:
 
     async def get(self, *, everything: bool = True) -> Chunk | None:
         """Wait for what comes next; None is the end."""
-        if not self.ready:
-            if self._was_full and self._depth < _MOST_DEPTH:
-                # Both sides have had to wait, so a deeper buffer would have bridged this gap.
-                self._notes[Buffer] = self._depth = 2 * self._depth
-            self._was_full = False
-            while not self.ready:
-                await self.arrived.wait()
+        while not self.ready:
+            self.missed()
+            await self.arrived.wait()
         return self.take(everything=everything)
+
+    def missed(self) -> None:
+        """The consumer has to wait. If the reader had to as well, more depth would have helped."""
+        if self._was_full and self._depth < _MOST_DEPTH:
+            self._notes[Buffer] = self._depth = 2 * self._depth
+        self._was_full = False
 
     def take(self, *, everything: bool = True) -> Chunk | None:
         """Once `ready`: all that is here as one chunk, or just the first; None is the end."""
@@ -95,8 +99,7 @@ class Buffer:
                         await self._taken.wait()
         except BaseException as error:
             if is_our_cancel(error):
-                self._chunks.clear()
-                self._hold.set(0)
+                self.release()
                 self._error = asyncio.CancelledError()
                 raise
             self._error = raisable(error)
@@ -107,7 +110,8 @@ class Buffer:
     def _is_full(self) -> bool:
         if self._size is not None:
             return self._count >= self._size
-        return len(self._chunks) >= self._depth or self._count >= _ENOUGH_ELEMENTS
+        plenty = self._count >= _ENOUGH_ELEMENTS or self._hold.size >= self._enough_bytes
+        return len(self._chunks) >= (2 if plenty else self._depth)
 
     def release(self) -> None:
         """Give up what was read and never taken. The owner defers this to its end."""

@@ -4,6 +4,7 @@ import enum
 import math
 import numbers
 import operator
+from collections.abc import Iterable
 from typing import Any, Final, TypeVar
 
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
@@ -30,6 +31,12 @@ def integer(name: str, value: Any, minimum: int | None = 1) -> int:
     if minimum is not None and number < minimum:
         raise ArgumentError(f"{name} must be at least {minimum}, not {number}")
     return number
+
+
+def integers(name: str, values: Any) -> list[int]:
+    if not isinstance(values, Iterable):
+        raise ArgumentTypeError(f"{name} must be a list of integers, not {values!r}")
+    return [integer(f"each of {name}", value) for value in values]
 
 
 def tunable(name: str, value: Any) -> int | None:

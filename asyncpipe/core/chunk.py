@@ -20,9 +20,15 @@ After = Callable[[int], State]
 class Ticket(Protocol):
     """Stands for the callers of a service who wait for one element."""
 
+    worked_on: bool  # A function of the user's has run on the element as it is now grouped.
+
     @property
     def abandoned(self) -> bool:
         """Whether work on the element would be wasted."""
+
+    @property
+    def late(self) -> bool:
+        """Whether over half of the time to its deadline has passed."""
 
     def fail(self, error: BaseException) -> None:
         """The element will not arrive, for this reason."""

@@ -73,5 +73,7 @@ async def _consult(
             raise error
         count = meter.skipped + 1
         if count <= 10 or count.bit_count() == 1:
-            logger.warning("%s skipped an error %s (%d so far): %r", meter.name, where, count, error)
+            logger.warning(
+                "%s skipped an error %s (%d so far): %r", meter.name, where, count, error
+            )
     meter.skipped += 1

@@ -21,8 +21,9 @@ class Meter:
         self.placement = ""  # Where its calls run.
         self.concurrency = 1
         self.peak_concurrency = 1
+        self.lanes = 0
         self.tuned = False
-        self.call_seconds = 0.0
+        self.busy_seconds = 0.0  # Time in its calls, divided by the concurrency at the time.
         self.cpu_seconds = 0.0
         self.buffered = 0
         self.retries = 0

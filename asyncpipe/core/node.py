@@ -44,7 +44,7 @@ _NO_TRAITS = Traits()
 
 
 class Node:
-    """One stage. A subclass declares itself in `__init__` and never changes afterwards.
+    """One stage. A subclass declares itself in `__init__` and keeps no state of a run.
 
     `settings` are the arguments that decide the output, so a checkpoint must match them.
     """
@@ -59,6 +59,7 @@ class Node:
     inner = False  # A part of the stage that follows it, sharing that stage's name and meter.
     bounded = False  # The user capped its read-ahead, so the run adds none.
     dice: Dice | None = None
+    learned = 0  # The concurrency that the autotuner last settled on; only a hint.
     content: tuple[Any, ...] = ()  # Functions and data that decide the output, for a disk cache.
 
     def __init__(self, *inputs: Node, **settings: Any) -> None:
@@ -111,6 +112,18 @@ class Node:
         for source in self.inputs:
             yield from source.walk()
         yield self
+
+    def signature(self, closing: bool = True) -> list[str]:
+        """What a checkpoint must match. `closing` means that only maps and buffers follow."""
+        closes = closing and (self.transparent or self.kind == "map") and not self.replays
+        lines = [line for source in self.inputs for line in source.signature(closes)]
+        if not (self.transparent or self.inner):
+            lines.append(
+                self.describe("size")
+                if closing and self.kind in ("batch", "padded_batch")
+                else self.describe()
+            )
+        return lines
 
     def describe(self, *without: str) -> str:
         shown = (f"{key}={value!r}" for key, value in self.settings.items() if key not in without)

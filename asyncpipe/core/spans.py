@@ -53,12 +53,13 @@ async def spans(stream: Stream, start: int, state: State) -> Spans:
     async with aclosing(stream):
         async for items, after, tickets in stream:
             stop = start + len(items)
-            yield Span(items, tickets, start, stop, partial(_at, start, previous, last, after))
+            yield Span(items, tickets, start, stop, partial(state_at, start, previous, last, after))
             previous, last, start = after, len(items) - 1, stop
             del items
 
 
-def _at(start: int, previous: After, last: int, after: After, position: int) -> State:
+def state_at(start: int, previous: After, last: int, after: After, position: int) -> State:
+    """Like `after`, but counted from `start`, and also defined just before the chunk."""
     return previous(last) if position == start else after(position - start - 1)
 
 
@@ -70,17 +71,18 @@ class Trail:
         self._ats: list[After] = []
 
     def add(self, span: Span) -> None:
+        self._ats.append(span.at)  # First, since another thread may be looking a start up.
         self._starts.append(span.start)
-        self._ats.append(span.at)
 
-    def since(self, oldest: int, newest: int) -> After:
-        """An `at` for `oldest` to `newest`. What lies before `oldest` is forgotten."""
+    def since(self, oldest: int) -> After:
+        """An `at` for all positions from `oldest` on. What lies before may be forgotten."""
         stale = bisect_right(self._starts, oldest) - 1
-        del self._starts[:stale], self._ats[:stale]
-        count = bisect_right(self._starts, newest - 1)
-        if count <= 1:
-            return self._ats[0]
-        return partial(_among, self._starts[:count], self._ats[:count])
+        if 2 * stale >= len(self._starts):
+            # New lists, because earlier callers still use the old ones.
+            self._starts, self._ats = self._starts[stale:], self._ats[stale:]
+        if self._starts[-1] <= oldest:
+            return self._ats[-1]
+        return partial(_among, self._starts, self._ats)
 
 
 def _among(starts: Sequence[int], ats: Sequence[After], position: int) -> State:

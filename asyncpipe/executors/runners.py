@@ -72,7 +72,9 @@ class ThreadRunner(Runner):
         self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._workers = 0
         self._unfinished = 0
-        self._leaving: list[None] = []  # A token for each thread that should leave before its next job.
+        self._leaving: list[
+            None
+        ] = []  # A token for each thread that should leave before its next job.
         self._abandoned: set[Job] = set()
         self._closed = False
 
@@ -159,7 +161,6 @@ class TaskRunner(Runner):
         self._scope = Scope()
         self._queue: deque[Job] = deque()
         self._idle: list[asyncio.Future[None]] = []
-        self._workers = 0
         self._awake = 0
 
     @property

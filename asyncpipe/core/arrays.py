@@ -1,0 +1,63 @@
+"""Large host arrays whose memory is used again, since fresh pages cost more than the copy."""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_SPARE_BLOCKS = 8
+
+
+def _private_block(size: int) -> NDArray[np.uint8]:
+    return np.empty(size, np.uint8)
+
+
+class ArrayPool:
+    """A block is handed out again only after the last view of its array has died.
+
+    `make_block(size)` gives any writable buffer. Arrays under `smallest` bytes are plain ones.
+    Safe to use from several threads, and from finalizers, because it takes no lock.
+    """
+
+    def __init__(
+        self, make_block: Callable[[int], Any] = _private_block, smallest: int = 1 << 18
+    ) -> None:
+        self._make_block = make_block
+        self._smallest = smallest
+        self._spare: deque[memoryview] = deque(maxlen=_SPARE_BLOCKS)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        dtype = np.dtype(dtype)
+        count = math.prod(shape)
+        size = count * dtype.itemsize
+        if size < self._smallest or not size or dtype.hasobject:
+            return np.empty(shape, dtype)
+        block = self._reuse(size) or memoryview(self._make_block(size)).cast("B")
+        # NumPy makes this array the base of every view, so it dies last.
+        root = np.frombuffer(block, dtype, count)
+        weakref.finalize(root, _give_back, weakref.ref(self), block).atexit = False
+        return root.reshape(shape)
+
+    def _reuse(self, size: int) -> memoryview | None:
+        for _ in range(len(self._spare)):
+            try:
+                block = self._spare.pop()
+            except IndexError:
+                break
+            if size <= len(block) <= 2 * size:
+                return block
+            self._spare.appendleft(block)
+        return None
+
+    def close(self) -> None:
+        """Drop the spare blocks, and those that come back later."""
+        self._spare = deque(maxlen=0)
+
+
+def _give_back(pool: "weakref.ref[ArrayPool]", block: memoryview) -> None:
+    if (owner := pool()) is not None:
+        owner._spare.append(block)

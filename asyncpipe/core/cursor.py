@@ -1,0 +1,54 @@
+"""One of several inputs that a stage takes from a few elements at a time."""
+
+from functools import partial
+from typing import Any
+
+from asyncpipe.core.buffer import Buffer
+from asyncpipe.core.chunk import After, Chunk, State, constant
+from asyncpipe.core.context import Context
+from asyncpipe.core.node import Node
+from asyncpipe.core.spans import state_at
+
+
+class Cursor:
+    """`items[offset:]` are still to be taken, and `at(n)` is the state once `items[:n]` are."""
+
+    def __init__(self, state: State) -> None:
+        self.items: list[Any] = []
+        self.offset = 0
+        self.at: After = partial(constant, state)
+        self._after = self.at
+
+    @property
+    def available(self) -> int:
+        return len(self.items) - self.offset
+
+    def load(self, chunk: Chunk | None) -> bool:
+        """Move on to the next chunk; False at the end of the input."""
+        if chunk is None:
+            return False
+        self.at = partial(state_at, 0, self._after, len(self.items) - 1, chunk.after)
+        self.items, self._after, self.offset = chunk.items, chunk.after, 0
+        return True
+
+    def take(self, count: int) -> list[Any]:
+        self.offset += count
+        return self.items[self.offset - count : self.offset]
+
+
+class InputCursor(Cursor):
+    """Reads its input ahead, so that all inputs work at once, unless that could lose a message."""
+
+    def __init__(self, context: Context, source: Node, state: State, slot: int) -> None:
+        super().__init__(state)
+        self._stream = context.open(source, state, slot)
+        self._buffer = None
+        if not source.traits.on_demand:
+            self._buffer = Buffer(context, self._stream)
+            context.scope.defer(self._buffer.release)
+
+    async def refill(self) -> bool:
+        """Wait until something is available; False at the end of the input."""
+        if self.available:
+            return True
+        return self.load(await (self._buffer.get() if self._buffer else anext(self._stream, None)))

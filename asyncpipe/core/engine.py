@@ -1,0 +1,274 @@
+"""Drives the root of a pipeline in a task of its own, and hands its chunks to the consumer.
+
+The consumer never runs a stage, so cancelling or interrupting it cannot tear one.
+"""
+
+import asyncio
+import atexit
+import contextvars
+import os
+import queue
+import threading
+from time import perf_counter
+
+from asyncpipe.core import memory, threads
+from asyncpipe.core.chunk import Chunk, State
+from asyncpipe.core.context import Context, Lineage, Shared
+from asyncpipe.core.errors import PipelineError
+from asyncpipe.core.meter import Meter
+from asyncpipe.core.node import Node
+from asyncpipe.core.scope import Signal, Stop, is_our_cancel
+
+_EXIT_SECONDS = 1.0
+
+
+class _Bridge:
+    """The one loop thread behind every `for`, so that a user's async client outlives an epoch."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.thread: threading.Thread | None = None
+        self.engines: set[Engine] = set()
+
+    def loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                self.thread = threading.Thread(
+                    target=self._loop.run_forever, name="asyncpipe-loop", daemon=True
+                )
+                self.thread.start()
+            return self._loop
+
+    def close_all(self) -> None:
+        """At exit, so that the `finally` blocks of runs held in globals still run."""
+        engines = list(self.engines)
+        for engine in engines:
+            engine.cancel()
+        deadline = perf_counter() + _EXIT_SECONDS
+        for engine in engines:
+            engine.wait_closed(max(0.0, deadline - perf_counter()))
+
+
+_bridge = _Bridge()
+atexit.register(_bridge.close_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_bridge.forget)
+
+
+class Engine:
+    """Starts at the first pull: on the running loop for `pull`, on the bridge for `pull_blocking`."""
+
+    def __init__(
+        self,
+        node: Node,
+        state: State = None,
+        lineage: Lineage = Lineage(),  # noqa: B008 (a tuple)
+        *,
+        memory_limit: int | None = None,
+        serving: bool = False,
+    ) -> None:
+        self.node = node
+        self.shared = Shared(memory_limit or memory.default_limit(), serving=serving)
+        self.meter = Meter("consumer", "consumer")  # Its pull clock is the consumer's waiting.
+        self.context = Context(self.shared, lineage, self.meter, Stop())
+        self.started_at = self.ended_at = 0.0
+        self.blocking = False
+        self._state = state
+        self._pid = os.getpid()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._consumer = 0
+        self._ready: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()
+        self._error: BaseException | None = None
+        self._reads_ahead = serving or not (node.traits.on_demand or node.bounded)
+        self._wanted = False
+        self._cancelled = False
+        self._demand = Signal()
+        self._supply = Signal()
+        self._closed = threading.Event()
+
+    async def pull(self) -> Chunk | None:
+        """The next chunk, or None once the run has ended and all that it held is released."""
+        await self.until_ready()
+        return self.take()
+
+    async def until_ready(self) -> None:
+        self._enter(asyncio.get_running_loop())
+        try:
+            while self._ready.empty():
+                self._wanted = True
+                self._demand.wake()
+                await self._supply.wait()
+        finally:
+            self._leave()
+
+    def take(self) -> Chunk | None:
+        self._demand.wake()
+        return self._receive(self._ready.get())
+
+    def pull_blocking(self) -> Chunk | None:
+        if threading.current_thread() is _bridge.thread:
+            raise PipelineError(
+                "`for` over a pipeline would block the loop that has to run it: "
+                "use `async for` in async functions and under executor='loop'"
+            )
+        loop = _bridge.loop()
+        self._enter(loop, blocking=True)
+        try:
+            if not self._reads_ahead and self._ready.empty():
+                self._wanted = True
+                threads.notify(loop, self._demand.wake)
+            chunk = self._ready.get()
+        finally:
+            self._leave()
+        if self._reads_ahead and chunk is not None:
+            threads.notify(loop, self._demand.wake)
+        return self._receive(chunk)
+
+    def _enter(self, loop: asyncio.AbstractEventLoop, *, blocking: bool = False) -> None:
+        if self._loop is None and not self._cancelled:
+            self.start(loop, blocking=blocking)
+        elif self._pid != os.getpid():
+            raise PipelineError(
+                "this run was started before a fork, and its threads did not come along: "
+                "iterate the pipeline anew in the child"
+            )
+        elif loop is not self._loop and not self._cancelled:
+            how = "`for`" if self.blocking else "`async for` on one event loop"
+            raise PipelineError(
+                f"this run was started by {how} and has to go on that way; "
+                "pipeline.iterate(state=run.state_dict()) continues it elsewhere"
+            )
+        self.meter.pull_clock -= perf_counter()
+        self.meter.pulls_open += 1
+
+    def _leave(self) -> None:
+        self.meter.pull_clock += perf_counter()
+        self.meter.pulls_open -= 1
+
+    def _receive(self, chunk: Chunk | None) -> Chunk | None:
+        if chunk is not None and not self._cancelled:
+            return chunk
+        self._ready.put(None)  # For whoever asks next.
+        if self._error is not None and not self._cancelled:
+            try:
+                raise self._error
+            finally:
+                self._error = None
+        return None
+
+    def start(self, loop: asyncio.AbstractEventLoop, *, blocking: bool = False) -> None:
+        for node in self.node.walk():
+            if (bound := node.bind()) is not None:
+                self.shared.bound[node] = bound
+        self._loop, self.blocking = loop, blocking
+        self._pid, self._consumer = os.getpid(), threading.get_ident()
+        self.started_at = perf_counter()
+        if blocking:
+            _bridge.engines.add(self)
+            loop.call_soon_threadsafe(self._launch, context=contextvars.copy_context())
+        else:
+            self._launch()
+
+    def _launch(self) -> None:
+        self._task = asyncio.create_task(self._drive(), name="asyncpipe")
+        self._task.add_done_callback(self._finish)
+
+    async def _drive(self) -> None:
+        try:
+            try:
+                async for chunk in self.context.open(self.node, self._state):
+                    self._wanted = False
+                    self._ready.put(chunk)
+                    self._supply.wake()
+                    del chunk
+                    while not (self._ready.empty() and (self._reads_ahead or self._wanted)):
+                        await self._demand.wait()
+            finally:
+                await self.shared.home.close()
+        except BaseException as error:
+            if is_our_cancel(error):
+                raise
+            self._error = threads.raisable(error)
+
+    def _finish(self, task: asyncio.Task[None] | None = None) -> None:
+        if task is not None and task.cancelled() and not self._cancelled:
+            self._error = PipelineError("the run's task was cancelled before the data ended")
+        if self._cancelled:
+            self._ready, stale = queue.SimpleQueue(), self._ready
+            stale.put(None)
+        self._task = None
+        self.ended_at = perf_counter()
+        self.shared.bound.clear()
+        _bridge.engines.discard(self)
+        self._ready.put(None)
+        self._closed.set()
+        self._supply.wake()
+
+    def stop(self) -> None:
+        """Have the sources end. Safe from any thread and from a signal handler."""
+        self.context.stop.requested = True
+        if self._loop is not None and self._pid == os.getpid():
+            threads.notify(self._loop, self.context.stop.announce)
+
+    def cancel(self) -> None:
+        """Begin to close, from any thread, discarding what was read ahead."""
+        if self._cancelled:
+            return
+        self._cancelled = True
+        if self._loop is None or self._closed.is_set():
+            self._finish_idle()
+        elif self._pid == os.getpid():
+            threads.notify(self._loop, self._interrupt)
+
+    def _finish_idle(self) -> None:
+        self._ready = queue.SimpleQueue()
+        self._ready.put(None)
+        self._error = None
+        self._closed.set()
+
+    def _interrupt(self) -> None:
+        # asyncio.run() may have cancelled it already, and a second cancel would cut cleanup short.
+        if self._task is not None and not self._task.cancelling():
+            self._task.cancel()
+
+    @property
+    def on_consumer_thread(self) -> bool:
+        return threading.get_ident() == self._consumer
+
+    def wait_closed(self, timeout: float | None = None) -> None:
+        """Block until a cancelled run has closed, if it is one that `for` drives."""
+        elsewhere = threading.current_thread() is not _bridge.thread
+        if self.blocking and elsewhere and self._pid == os.getpid():
+            self._closed.wait(timeout)
+
+    async def aclose(self) -> None:
+        """Cancel the run and wait for it, even if the waiting task is cancelled meanwhile."""
+        self.cancel()
+        if self._closed.is_set():
+            return
+        if self._loop is not asyncio.get_running_loop():
+            await threads.off_loop(self.wait_closed)
+            return
+        try:
+            await self._until_closed()
+        except asyncio.CancelledError:
+            import anyio  # Loaded late, since only a cancel needs it.
+
+            # An anyio scope would cancel each further await, so shield against that as well.
+            with anyio.CancelScope(shield=True):
+                while not self._closed.is_set():
+                    try:  # noqa: SIM105
+                        await self._until_closed()
+                    except asyncio.CancelledError:
+                        pass
+            raise
+
+    async def _until_closed(self) -> None:
+        while not self._closed.is_set():
+            await self._supply.wait()

@@ -1,0 +1,52 @@
+"""Nested elements: mappings, tuples, named tuples and dataclasses. Anything else is a leaf."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+
+def branches(value: Any) -> Mapping[Any, Any] | None:
+    """The parts of a container by key, index or field name; None for a leaf."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, tuple):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if isinstance(value, Mapping):
+        return value
+    if hasattr(type(value), "__dataclass_fields__"):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def rebuild(template: Any, values: Iterable[Any]) -> Any:
+    """A container like `template` with other parts, in the order of `branches`.
+
+    Any mapping becomes a dict, since there is no common way to construct one.
+    """
+    if isinstance(template, tuple):
+        return type(template)(*values) if hasattr(template, "_fields") else tuple(values)
+    if isinstance(template, Mapping):
+        return dict(zip(template, values, strict=True))
+    # Not through __init__: a __post_init__ written for one sample would reject a batch.
+    clone = copy.copy(template)
+    for field, value in zip(dataclasses.fields(template), values, strict=True):
+        object.__setattr__(clone, field.name, value)
+    return clone
+
+
+def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
+    parts = branches(value)
+    if parts is None:
+        return fn(value)
+    return rebuild(value, [map_leaves(fn, part) for part in parts.values()])
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path, such as `['image'][0]`."""
+    parts = branches(value)
+    if parts is None:
+        yield path, value
+    else:
+        for key, part in parts.items():
+            yield from leaves(part, f"{path}[{key!r}]")

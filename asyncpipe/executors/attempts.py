@@ -1,0 +1,131 @@
+"""Retries, time limits and rate limits around single calls."""
+
+import asyncio
+import random
+import threading
+from collections.abc import Awaitable, Callable
+from time import monotonic, perf_counter
+from typing import Any
+
+from asyncpipe.core import checks
+from asyncpipe.core.meter import Meter
+from asyncpipe.core.scope import Signal
+from asyncpipe.core.threads import raisable
+from asyncpipe.executors.job import Job
+from asyncpipe.executors.runners import Runner
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 30.0
+_TIMER_SLACK = 0.004  # A timer fires this late at times, which should not lower the rate.
+
+# Its own generator, so that a retry does not move the user's seeded one.
+_jitter = random.SystemRandom()
+
+
+class RateLimit:
+    """At most `rate` calls a second, evenly spaced, over all the maps that share this object.
+
+    >>> limit = ap.RateLimit(10)
+    >>> users.map(call_api, rate=limit), orders.map(call_api, rate=limit)
+    """
+
+    _lock = threading.Lock()  # On the class, so that instances can be pickled.
+
+    def __init__(self, rate: float) -> None:
+        self.rate = checks.number("rate", rate)
+        self._next = 0.0
+
+    def __repr__(self) -> str:
+        return f"RateLimit({self.rate:g})"
+
+    def __getstate__(self) -> dict[str, float]:
+        return {"rate": self.rate, "_next": 0.0}
+
+    async def acquire(self) -> None:
+        """Wait for a turn. None is reserved ahead, or a stalled loop would release a burst."""
+        while True:
+            with self._lock:
+                now = monotonic()
+                wait = self._next - now
+                if wait <= 0:
+                    self._next = (self._next if wait > -_TIMER_SLACK else now) + 1 / self.rate
+                    return
+            await asyncio.sleep(wait)
+
+
+def with_attempts(
+    attempt: Callable[[Any], Awaitable[Any]],
+    meter: Meter,
+    retries: int,
+    retry_on: type[BaseException] | tuple[type[BaseException], ...],
+    rate: RateLimit | None,
+) -> Callable[[Any], Awaitable[Any]]:
+    """A call that backs off keeps its worker, which is what relieves a struggling server."""
+    line = asyncio.Lock()
+
+    async def call(item: Any) -> Any:
+        failures = 0
+        while True:
+            if rate is not None:
+                async with line:
+                    await rate.acquire()
+            try:
+                return await attempt(item)
+            except Exception as error:
+                if failures == retries or not isinstance(error, retry_on):
+                    if failures:
+                        error.add_note(f"asyncpipe: gave up after {failures + 1} attempts")
+                    raise
+            meter.retries += 1
+            longest = min(_FIRST_BACKOFF * 2 ** min(failures, 20), _LONGEST_BACKOFF)
+            failures += 1
+            await asyncio.sleep(_jitter.uniform(longest / 2, longest))
+
+    return call
+
+
+def too_slow(timeout: float | None) -> TimeoutError:
+    return TimeoutError(f"the call took longer than timeout={timeout:g} seconds")
+
+
+async def within(timeout: float | None, call: Awaitable[Any]) -> Any:
+    if timeout is None:
+        return await call
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            return await call
+    except TimeoutError:
+        if limit.expired():
+            raise too_slow(timeout) from None
+        raise
+
+
+async def call_on(
+    runner: Runner, fn: Callable[[Any], Any], item: Any, timeout: float | None = None
+) -> Job:
+    """One call, timed from when it really begins. Raises what it raised."""
+    finished = Signal()
+    ended: list[Job] = []
+
+    def finish(job: Job) -> None:
+        ended.append(job)
+        finished.wake()
+
+    job = Job(fn, [item], finish)
+    runner.submit(job)
+    try:
+        while not ended:
+            left = timeout
+            if timeout is not None and job.began and not job.results:
+                left = job.began + timeout - perf_counter()
+                if left <= 0:
+                    runner.abandon(job)
+                    raise too_slow(timeout)
+            await finished.wait(left)
+    finally:
+        list(job.todo)
+        ended.clear()
+    if not job.results:  # Its worker was lost before the call.
+        return await call_on(runner, fn, item, timeout)
+    if job.failed:
+        raise raisable(job.results.pop().error)
+    return job

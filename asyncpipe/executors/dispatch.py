@@ -1,0 +1,352 @@
+"""Turns numbered inputs into jobs for a runner, and finished jobs into outcomes.
+
+This is the one place that sizes jobs, cuts slow ones short, and bounds the work in progress.
+"""
+
+import asyncio
+import heapq
+from collections.abc import Callable
+from time import perf_counter
+from types import CoroutineType
+from typing import Any, NamedTuple
+
+from asyncpipe.core.context import Context
+from asyncpipe.core.errors import Dropped
+from asyncpipe.core.memory import weigh_all
+from asyncpipe.core.pace import MOST_BYTES, resize
+from asyncpipe.core.scope import Signal
+from asyncpipe.executors.job import Failure, Job, Wave
+from asyncpipe.executors.runners import Runner
+from asyncpipe.tuning.controller import Tuner
+
+_PATIENCE = 5  # A job is cut short after this many times its budget.
+_JOBS_A_WORKER = 4
+_MOST_JOBS_A_WORKER = 64
+_NEVER = 1 << 63
+
+
+class Abandoned(Dropped):
+    """The result for an element that nobody waits for any more."""
+
+
+class Outcome(NamedTuple):
+    """Results for consecutive inputs. `inputs` is kept only if asked for, or after a failure."""
+
+    start: int
+    inputs: list[Any]
+    results: list[Any]
+    failed: bool
+    weight: int
+
+
+class Dispatcher:
+    """`submit` while `wants_input`; `collect` after `supply` wakes.
+
+    Unless `tolerant`, nothing is started beyond a failure, and it is collected last.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        runner: Runner,
+        fn: Callable[[Any], Any],
+        *,
+        buffer_size: int | None = None,
+        ordered: bool = True,
+        tolerant: bool = False,
+        keep_inputs: bool = False,
+        tuner: Tuner | None = None,
+    ) -> None:
+        self.supply = Signal()
+        self.room = Signal()
+        # Set by the owner: whether anyone still waits for `count` inputs from `start` on.
+        self.wanted: Callable[[int, int], bool] | None = None
+        # Set by the owner: the runner and function to go on with if calls give coroutines.
+        self.promote: Callable[[], tuple[Runner, Callable[[Any], Any]]] | None = None
+        self._runner, self._fn, self._tuner = runner, fn, tuner
+        self._buffer_size = buffer_size
+        self._ordered, self._tolerant, self._keep_inputs = ordered, tolerant, keep_inputs
+        self._meter = context.meter
+        self._hold = context.hold()
+        self._loop = asyncio.get_running_loop()
+        self._waiting: list[tuple[int, list[Any]]] = []  # A heap, by position.
+        self._running: dict[Job, None] = {}  # In the order of submission.
+        self._done: dict[int, Outcome] = {}
+        self._waiting_count = self._running_count = self._done_count = self._done_bytes = 0
+        self.lent = 0  # Collected, but counted against an explicit buffer_size until delivered.
+        self._next: int | None = None
+        self._failed_at = _NEVER
+        self._wave = Wave()
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._coroutines: list[CoroutineType[Any, Any, Any]] = []
+        self._jobs_a_worker = _JOBS_A_WORKER
+        self._input_bytes = 0
+        # Later lanes and rounds start from what earlier ones found.
+        self._notes = context.meter.notes.setdefault(runner.placement, [1, 0])
+        self._job_size, self._result_bytes = self._notes
+        self._show(runner.limit)
+        context.scope.defer(self.close)
+
+    @property
+    def held(self) -> int:
+        return self._waiting_count + self._running_count + self._done_count
+
+    @property
+    def job_size(self) -> int:
+        size = min(self._job_size, self._runner.largest_job)
+        if self._buffer_size is not None:
+            size = min(size, self._buffer_size // (2 * self._runner.limit))
+        return min(size, MOST_BYTES // (self._result_bytes + 1)) or 1
+
+    @property
+    def _window(self) -> int:
+        """How many elements may be running or finished, but not collected."""
+        if self._buffer_size is not None:
+            return self._buffer_size - self.lent
+        limit = self._runner.limit
+        if self._result_bytes > MOST_BYTES:
+            return limit * self._jobs_a_worker // _JOBS_A_WORKER + 1
+        return limit * self._jobs_a_worker * self.job_size
+
+    @property
+    def wants_input(self) -> bool:
+        held = self.held
+        if self._failed_at != _NEVER or held >= self._window:
+            return False
+        room = self._hold.room >= self._input_bytes + self._result_bytes
+        return not held or (room and self._waiting_count < self.job_size)
+
+    def submit(self, start: int, items: list[Any]) -> None:
+        if self._next is None:
+            self._next = start
+        self._input_bytes = weigh_all(items) // len(items)
+        last = self._waiting[-1] if self._waiting else None
+        if last and last[0] + len(last[1]) == start:
+            last[1].extend(items)
+        else:
+            heapq.heappush(self._waiting, (start, items.copy()))
+        self._waiting_count += len(items)
+        self.dispatch()
+
+    def collect(self) -> list[Outcome]:
+        done, outcomes = self._done, []
+        if self._ordered:
+            while self._next in done and not (outcomes and self._next > self._failed_at):
+                outcomes.append(done.pop(self._next))
+                self._next += len(outcomes[-1].results)
+        elif self._failed_at == _NEVER:
+            outcomes, self._done = list(done.values()), {}
+        else:
+            earlier = [job.start for job in self._running] + [at for at, _ in self._waiting]
+            overtook = min(earlier, default=_NEVER) < self._failed_at
+            starts = sorted(start for start in done if start <= self._failed_at)
+            outcomes = [done.pop(at) for at in starts if not (overtook and done[at].failed)]
+        if not outcomes:
+            self._widen()
+            return outcomes
+        count = sum(len(outcome.results) for outcome in outcomes)
+        self._done_count -= count
+        self._done_bytes -= sum(outcome.weight for outcome in outcomes)
+        self.lent = count
+        self.dispatch()
+        return outcomes
+
+    def _widen(self) -> None:
+        """The consumer waits for one slow element: if that idles workers, allow more behind it."""
+        idle = len(self._running) < self._runner.limit
+        stuck = idle and self._done_count and self._running_count + self._done_count >= self._window
+        if stuck and self._jobs_a_worker < _MOST_JOBS_A_WORKER and self._job_size == 1:
+            self._jobs_a_worker *= 2
+            self.dispatch()
+
+    def dispatch(self) -> None:
+        """Start what may be started, and let the feeder know if there is room."""
+        self._account()
+        waiting, runner = self._waiting, self._runner
+        size, window = self.job_size, self._window
+        while waiting and waiting[0][0] < self._failed_at:
+            start, items = waiting[0]
+            out = self._running_count + self._done_count
+            count = min(size, window - out, self._hold.room // (self._result_bytes + 1))
+            # A deep queue would keep a thread on the GIL, and small inputs from merging.
+            shallow = 2 if self._result_bytes else 1
+            if (size > 1 or not self._result_bytes) and len(
+                self._running
+            ) >= shallow * runner.limit:
+                count = 0
+            if count <= 0:
+                is_head = start == self._next if self._ordered else not out
+                if not is_head or (window <= 0 and not out):
+                    break
+                count = 1
+            if count < len(items):
+                heapq.heapreplace(waiting, (start + count, items))
+                rest, items = items, items[:count]
+                del rest[:count]
+            else:
+                heapq.heappop(waiting)
+            self._waiting_count -= len(items)
+            self._start(self._fn, items, start, self._wave)
+            self._account()
+        if self.wants_input:
+            self.room.wake()
+
+    def _account(self) -> None:
+        unfinished = self._waiting_count + self._running_count
+        running = self._running_count * self._result_bytes
+        self._hold.set(unfinished * self._input_bytes + running + self._done_bytes)
+
+    def _start(self, fn: Callable[[Any], Any], items: list[Any], start: int, wave: Wave) -> None:
+        budget = self._runner.job_seconds
+        job = Job(
+            fn, items, self._finished,
+            start=start, budget=budget, tolerant=self._tolerant, wave=wave, wanted=self.wanted,
+        )  # fmt: skip
+        self._running[job] = None
+        self._running_count += job.size
+        if job.size > 1 and self._watchdog is None:
+            self._watchdog = self._loop.call_later(_PATIENCE * budget, self._cut_slow_jobs)
+        self._runner.submit(job)
+
+    def _finished(self, job: Job) -> None:
+        if job not in self._running:
+            self._discard(job.results)
+            return
+        del self._running[job]
+        count = len(job.results)
+        self._requeue(job, count)
+        if self._harvest(job):
+            self._measure(job, count)
+        if self._wave.broken:
+            self._take_back(overdue=_NEVER)
+        self.dispatch()
+        self.supply.wake()
+
+    def _measure(self, job: Job, count: int) -> None:
+        pressure = job.seconds / self._runner.limit
+        self._meter.busy_seconds += pressure
+        self._meter.cpu_seconds += job.cpu_seconds
+        self._job_size = resize(self._job_size, count, job.seconds, job.budget)
+        self._notes[:] = self._job_size, self._result_bytes
+        if self._tuner is not None:
+            limit = self._tuner.record(job.began, perf_counter(), count, pressure)
+            if limit != self._runner.limit:
+                self._runner.limit = limit
+                self._show(limit)
+
+    def _show(self, limit: int) -> None:
+        meter = self._meter
+        meter.placement = self._runner.placement
+        meter.concurrency, meter.peak_concurrency = limit, max(limit, meter.peak_concurrency)
+
+    def _harvest(self, job: Job) -> bool:
+        """Move the job's new results to the outcomes, and say whether it has made any in all."""
+        first, results = job.collected, job.results[job.collected :]
+        if not results:
+            return bool(first)
+        job.collected += len(results)
+        self._running_count -= len(results)
+        start = job.start + first
+        if self.promote is not None and type(results[0]) is CoroutineType:
+            self._runner, self._fn = self.promote()
+            self._show(self._runner.limit)
+            self._coroutines += [result for result in results if type(result) is CoroutineType]
+            for offset, result in enumerate(results):
+                self._start(_Premade(result), [job.items[first + offset]], start + offset, Wave())
+            return False
+        failed = job.failed and any(type(result) is Failure for result in results)
+        inputs = job.items[first : job.collected] if failed or self._keep_inputs else []
+        if failed and (not self._tolerant or getattr(results[-1], "fatal", False)):
+            self._failed_at = min(self._failed_at, start if self.wanted is None else _NEVER)
+        self._complete(start, inputs, results, failed)
+        return True
+
+    def _complete(self, start: int, inputs: list[Any], results: list[Any], failed: bool) -> None:
+        weight = weigh_all(results)
+        # Quick to rise and slow to fall, so that a rare large result is still expected.
+        self._result_bytes = max(weight // len(results), self._result_bytes * 3 // 4)
+        weight += len(inputs) * self._input_bytes
+        self._done[start] = Outcome(start, inputs, results, failed, weight)
+        self._done_count += len(results)
+        self._done_bytes += weight
+
+    def _requeue(self, job: Job, keep: int) -> None:
+        """Hand the job's inputs from `keep` on out again."""
+        start, items = job.start + keep, job.items[keep : job.size]
+        if not items:
+            return
+        job.size = keep
+        self._running_count -= len(items)
+        if self.wanted is None or self.wanted(start, len(items)):
+            pieces = [(start, items)]
+        else:
+            pieces = []
+            for position, item in enumerate(items, start):
+                if self.wanted(position, 1):
+                    pieces.append((position, [item]))
+                else:
+                    self._complete(position, [item], [Failure(Abandoned())], True)
+        for piece in pieces:
+            heapq.heappush(self._waiting, piece)
+            self._waiting_count += len(piece[1])
+
+    def _take_back(self, overdue: float) -> None:
+        """Empty the jobs that have not begun, or have run for more than `overdue` seconds."""
+        now = perf_counter()
+        # Newest first, so that a worker cannot get to a later job before an earlier one's rest.
+        for job in reversed(self._running):
+            late = job.began and now - job.began > overdue
+            if (late or not job.began) and type(job.fn) is not _Premade:
+                self._requeue(job, job.size - len(list(job.todo)))
+        self._wave = Wave()
+
+    def _cut_slow_jobs(self) -> None:
+        self._watchdog = None
+        now, budget = perf_counter(), self._runner.job_seconds
+        patience = _PATIENCE * budget
+        long_jobs = [job for job in self._running if job.size - job.collected > 1]
+        slow = [job for job in long_jobs if job.began and not job.seconds]
+        slow = [job for job in slow if now - job.began > patience]
+        if slow:
+            self._take_back(patience)
+            for job in slow:
+                self._job_size = resize(self._job_size, len(job.results), now - job.began, budget)
+                self._harvest(job)
+            self.dispatch()
+            self.supply.wake()
+        if long_jobs and self._watchdog is None:
+            self._watchdog = self._loop.call_later(patience, self._cut_slow_jobs)
+
+    def restart(self, position: int) -> None:
+        """Forget all work and any failure, and expect the next input at `position`."""
+        self._wave.broken = True
+        for job in self._running:
+            list(job.todo)
+        self._wave, self._next, self._failed_at = Wave(), position, _NEVER
+        self._waiting, self._running, self._done = [], {}, {}
+        self._waiting_count = self._running_count = self._done_count = self._done_bytes = 0
+
+    def close(self) -> None:
+        self.restart(0)
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+        self._discard(self._coroutines)
+        self.promote = self.wanted = None
+
+    @staticmethod
+    def _discard(results: list[Any]) -> None:
+        for result in results:
+            if type(result) is CoroutineType and result.cr_frame and not result.cr_suspended:
+                result.close()
+
+
+class _Premade:
+    """Finishes a call that was made before the function turned out to be async."""
+
+    def __init__(self, result: Any) -> None:
+        self._result = result
+
+    async def __call__(self, item: Any) -> Any:
+        if type(self._result) is Failure:
+            raise self._result.error
+        return await self._result if type(self._result) is CoroutineType else self._result

@@ -1,0 +1,527 @@
+"""The fluent class: signatures, documentation and argument checks. The work is done in `stages`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, overload
+
+from asyncpipe.core import checks
+from asyncpipe.core.checks import AUTOTUNE, Autotune
+from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
+from asyncpipe.core.faults import OnError
+from asyncpipe.core.node import Node, Plan
+from asyncpipe.executors.calls import CallOptions, Calls
+from asyncpipe.run import Run
+from asyncpipe.serving import Service
+from asyncpipe.stages import batching, images
+from asyncpipe.stages.caching import Cache
+from asyncpipe.stages.collating import Padding
+from asyncpipe.stages.columns import Column, Columns, adapt
+from asyncpipe.stages.device import to_device
+from asyncpipe.stages.fetch import Fetch
+from asyncpipe.stages.filtering import Filter, RandomMap, TakeWhile
+from asyncpipe.stages.flattening import FlatMap, Unbatch
+from asyncpipe.stages.interleave import Interleave
+from asyncpipe.stages.iterables import Apply
+from asyncpipe.stages.mapping import Map
+from asyncpipe.stages.prefetching import Prefetch, Progress
+from asyncpipe.stages.sharding import Shard
+from asyncpipe.stages.shuffling import Shuffle
+from asyncpipe.stages.slicing import Enumerate, Repeat, Skip, Take
+from asyncpipe.stages.windowing import Pack, Window
+from asyncpipe.storage.config import Storage
+
+if TYPE_CHECKING:
+    import numpy as np
+
+T = TypeVar("T", covariant=True)
+U = TypeVar("U")
+Lane = Iterable[U] | AsyncIterable[U]
+Side = Literal["right", "left"]
+Framework = Literal["cupy", "torch"]
+
+_TUNED_CYCLE_LENGTH = 8  # Fixed, because the order must not depend on the machine.
+
+
+class Pipeline(Plan, Generic[T]):
+    """A description of work. Each method gives a new one, and nothing runs until it is iterated."""
+
+    __slots__ = ()
+
+    @overload
+    def map(
+        self, fn: Callable[[T], Awaitable[U]], **options: Unpack[CallOptions]
+    ) -> Pipeline[U]: ...
+    @overload
+    def map(self, fn: Callable[[T], U], **options: Unpack[CallOptions]) -> Pipeline[U]: ...
+    @overload
+    def map(
+        self,
+        fn: Callable[..., Any],
+        *,
+        unpack: bool = False,
+        input_col: Columns = None,
+        output_col: Column = None,
+        **options: Unpack[CallOptions],
+    ) -> Pipeline[Any]: ...
+    def map(
+        self,
+        fn: Callable[..., Any],
+        *,
+        unpack: bool = False,
+        input_col: Columns = None,
+        output_col: Column = None,
+        **options: Unpack[CallOptions],
+    ) -> Pipeline[Any]:
+        """Apply `fn`, plain or async, to each element.
+
+        An async function runs on the loop and a plain one on a worker thread, one call at a time.
+
+        - `executor`: "thread", "process", "loop" or any `concurrent.futures.Executor`.
+        - `concurrency`: the most calls at once; AUTOTUNE by default with a pool.
+        - `ordered=False` gives results as they finish.
+        - `buffer_size`: the most elements started but not yet delivered.
+        - `unpack` passes a tuple as arguments; `input_col` and `output_col` pick and place parts.
+        - `retries`, `retry_on`, `timeout` (each attempt) and `rate` (calls a second).
+        - `on_error`: "raise", "skip" or a function `(error, element)`.
+        - `name` labels the stage in errors and reports.
+
+            urls.map(download, concurrency=64, retries=3).map(decode, executor="thread")
+        """
+        call = adapt(_fn(fn), unpack=unpack, input_col=input_col, output_col=output_col)
+        return Pipeline(Map(self._node, call, Calls.checked(options)))
+
+    @overload
+    def random_map(
+        self,
+        fn: Callable[[T, np.random.Generator], Awaitable[U] | U],
+        *,
+        seed: int | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Pipeline[U]: ...
+    @overload
+    def random_map(
+        self,
+        fn: Callable[..., Any],
+        *,
+        seed: int | None = None,
+        unpack: bool = False,
+        input_col: Columns = None,
+        output_col: Column = None,
+        **options: Unpack[CallOptions],
+    ) -> Pipeline[Any]: ...
+    def random_map(
+        self,
+        fn: Callable[..., Any],
+        *,
+        seed: int | None = None,
+        unpack: bool = False,
+        input_col: Columns = None,
+        output_col: Column = None,
+        **options: Unpack[CallOptions],
+    ) -> Pipeline[Any]:
+        """Like `map`, but calls `fn(element, rng)` with a NumPy generator of that element's own.
+
+        images.random_map(lambda x, rng: x[:, ::-1] if rng.random() < 0.5 else x, seed=0)
+        """
+        call = adapt(_fn(fn), unpack=unpack, input_col=input_col, output_col=output_col)
+        return Pipeline(RandomMap(self._node, call, Calls.checked(options), checks.seed(seed)))
+
+    def filter(
+        self,
+        fn: Callable[..., Any],
+        *,
+        unpack: bool = False,
+        input_col: Columns = None,
+        **options: Unpack[CallOptions],
+    ) -> Pipeline[T]:
+        """Keep the elements for which `fn` is true. Takes `map`'s options.
+
+        rows.filter(lambda row: row["language"] == "en")
+        """
+        call = adapt(_fn(fn), unpack=unpack, input_col=input_col, replace=False)
+        return Pipeline(Filter(self._node, call, Calls.checked(options)))
+
+    def flat_map(
+        self, fn: Callable[..., Lane[U] | Awaitable[Lane[U]]], *, unpack: bool = False
+    ) -> Pipeline[U]:
+        """The elements of what `fn` returns for each one: a Pipeline or an iterable, sync or async.
+
+        lines.flat_map(str.split)
+        """
+        return Pipeline(FlatMap(self._node, adapt(_fn(fn), unpack=unpack)))
+
+    def interleave(
+        self,
+        fn: Callable[..., Lane[U] | Awaitable[Lane[U]]],
+        cycle_length: int | Autotune = 4,
+        block_length: int = 1,
+        *,
+        concurrency: int | Autotune = AUTOTUNE,
+        ordered: bool = True,
+        executor: Literal["process"] | None = None,
+        unpack: bool = False,
+    ) -> Pipeline[U]:
+        """Like `flat_map`, but take `block_length` elements in turn from `cycle_length` lanes.
+
+        Up to `concurrency` lanes are read at once, which does not change the order. With
+        `executor="process"` each lane runs, whole, in a worker process.
+
+            shards.interleave(ap.read_webdataset, cycle_length=8)
+        """
+        node = Interleave(
+            self._node,
+            adapt(_fn(fn), unpack=unpack),
+            checks.tunable("cycle_length", cycle_length) or _TUNED_CYCLE_LENGTH,
+            checks.integer("block_length", block_length),
+            concurrency=checks.tunable("concurrency", concurrency),
+            ordered=checks.flag("ordered", ordered),
+            executor=checks.choice("interleave's executor", executor, None, "process"),
+        )
+        return Pipeline(node)
+
+    def fetch(
+        self,
+        *,
+        storage: Storage | None = None,
+        input_col: Columns = None,
+        output_col: Column = None,
+        **options: Unpack[CallOptions],
+    ) -> Pipeline[Any]:
+        """Replace each path or URL by its bytes, many at once. Takes `map`'s options.
+
+        rows.fetch(input_col="url", output_col="jpg", on_error="skip")
+        """
+        if options.get("concurrency") is None:
+            options["concurrency"] = AUTOTUNE
+        return Pipeline(Fetch(self._node, storage, Calls.checked(options), input_col, output_col))
+
+    def shuffle(
+        self, buffer_size: int | None = None, *, seed: int | None = None, reshuffle: bool = True
+    ) -> Pipeline[T]:
+        """Permute an indexed source in full or, given `buffer_size`, shuffle through a buffer.
+
+        Each epoch has another order unless `reshuffle` is False.
+
+            ap.range(len(dataset)).shuffle(seed=0).map(dataset.__getitem__)
+        """
+        size = None if buffer_size is None else checks.integer("buffer_size", buffer_size)
+        reshuffle = checks.flag("reshuffle", reshuffle)
+        return Pipeline(Shuffle(self._node, size, checks.seed(seed), reshuffle))
+
+    def batch(
+        self,
+        size: int,
+        *,
+        drop_remainder: bool = False,
+        collate: Callable[[list[T]], Any] | None = None,
+        timeout: float | None = None,
+    ) -> Pipeline[Any]:
+        """Stack `size` elements into arrays, keeping their structure; `collate=list` gives lists.
+
+        `timeout` is the longest that an element waits for company; 0 takes what is ready.
+
+            ap.range(5).batch(2)  # array([0, 1]), array([2, 3]), array([4])
+        """
+        size = checks.integer("size", size)
+        node = batching.by_size("batch", self._node, size, drop_remainder, collate, timeout)
+        return Pipeline(node)
+
+    def padded_batch(
+        self,
+        size: int,
+        *,
+        shapes: Any = None,
+        pad_value: Any = 0,
+        side: Side = "right",
+        lengths: bool = False,
+        drop_remainder: bool = False,
+        timeout: float | None = None,
+    ) -> Pipeline[Any]:
+        """Like `batch`, padding each array to the longest in its batch or to `shapes`.
+
+        `shapes` and `pad_value` may mirror the element. `lengths=True` gives `(batch, lengths)`.
+
+            samples.padded_batch(32, pad_value={"labels": -100})
+        """
+        size, padding = (
+            checks.integer("size", size),
+            Padding.checked(shapes, pad_value, side, lengths),
+        )
+        node = batching.by_size("padded_batch", self._node, size, drop_remainder, padding, timeout)
+        return Pipeline(node)
+
+    def bucket_by_length(
+        self,
+        length_fn: Callable[[T], int],
+        boundaries: Sequence[int],
+        batch_sizes: Sequence[int],
+        *,
+        drop_remainder: bool = False,
+        shapes: Any = None,
+        pad_value: Any = 0,
+        side: Side = "right",
+        lengths: bool = False,
+        collate: Callable[[list[T]], Any] | None = None,
+        timeout: float | None = None,
+    ) -> Pipeline[Any]:
+        """Padded batches of elements of like length. A length at a boundary goes above it.
+
+        tokens.bucket_by_length(len, [64, 256], [128, 32, 8])
+        """
+        edges, sizes = (
+            checks.integers("boundaries", boundaries),
+            checks.integers("batch_sizes", batch_sizes),
+        )
+        if edges != sorted(set(edges)) or len(sizes) != len(edges) + 1:
+            raise ArgumentError(
+                "boundaries must increase, and batch_sizes needs one more entry than boundaries"
+            )
+        collate = Padding.checked(shapes, pad_value, side, lengths).unless(collate)
+        length_fn = checks.function("length_fn", length_fn)
+        return Pipeline(
+            batching.by_length(
+                self._node, length_fn, edges, sizes, drop_remainder, collate, timeout
+            )
+        )
+
+    def batch_by_cost(
+        self,
+        cost_fn: Callable[[T], float],
+        budget: float,
+        *,
+        shapes: Any = None,
+        pad_value: Any = 0,
+        side: Side = "right",
+        lengths: bool = False,
+        collate: Callable[[list[T]], Any] | None = None,
+        timeout: float | None = None,
+    ) -> Pipeline[Any]:
+        """Padded batches of consecutive elements whose costs add up to at most `budget`.
+
+        tokens.batch_by_cost(len, 8192)
+        """
+        collate = Padding.checked(shapes, pad_value, side, lengths).unless(collate)
+        cost_fn, budget = checks.function("cost_fn", cost_fn), checks.number("budget", budget)
+        return Pipeline(batching.by_cost(self._node, cost_fn, budget, collate, timeout))
+
+    def pack(
+        self, length: int, *, eos: int | None = None, drop_remainder: bool = False
+    ) -> Pipeline[dict[str, Any]]:
+        """Join token sequences, each followed by `eos`, and cut them into rows of `length`.
+
+        A row has `tokens`, `segment_ids` (from 1; 0 is padding) and `positions` within a segment.
+
+            documents.map(tokenize).pack(2048, eos=0).batch(8)
+        """
+        eos = None if eos is None else checks.integer("eos", eos, None)
+        drop = checks.flag("drop_remainder", drop_remainder)
+        return Pipeline(Pack(self._node, checks.integer("length", length), eos, drop))
+
+    def window(
+        self, size: int, shift: int | None = None, stride: int = 1, *, drop_remainder: bool = False
+    ) -> Pipeline[list[T]]:
+        """Lists of `size` elements, `stride` apart, that start every `shift` (by default `size`).
+
+        ap.range(4).window(3, 1, drop_remainder=True)  # [0, 1, 2], [1, 2, 3]
+        """
+        size, stride = checks.integer("size", size), checks.integer("stride", stride)
+        shift = size if shift is None else checks.integer("shift", shift)
+        drop = checks.flag("drop_remainder", drop_remainder)
+        return Pipeline(Window(self._node, size, shift, stride, drop))
+
+    def unbatch(self) -> Pipeline[Any]:
+        """The elements of each batch."""
+        return Pipeline(Unbatch(self._node))
+
+    def enumerate(self, start: int = 0) -> Pipeline[tuple[int, T]]:
+        """Pairs of a number and an element."""
+        return Pipeline(Enumerate(self._node, checks.integer("start", start, None)))
+
+    def take(self, n: int) -> Pipeline[T]:
+        """The first `n` elements."""
+        return Pipeline(Take(self._node, checks.integer("n", n, 0)))
+
+    def skip(self, n: int) -> Pipeline[T]:
+        """All but the first `n` elements."""
+        return Pipeline(Skip(self._node, checks.integer("n", n, 0)))
+
+    def take_while(self, fn: Callable[[T], Any]) -> Pipeline[T]:
+        """The elements before the first for which `fn` is false."""
+        return Pipeline(TakeWhile(self._node, _fn(fn)))
+
+    def repeat(self, count: int | None = None) -> Pipeline[T]:
+        """`count` passes, or passes without end. Each is shuffled anew."""
+        if count is not None:
+            count = checks.integer("count (leave it out to repeat forever)", count, 0)
+        return Pipeline(Repeat(self._node, count))
+
+    def shard(
+        self, num_shards: int, index: int, *, remainder: Literal["keep", "drop", "pad"] = "keep"
+    ) -> Pipeline[T]:
+        """Every `num_shards`-th element from `index` on. "drop" and "pad" give ranks equal counts.
+
+        files.shuffle(seed=0).shard(world_size, rank).iterate(epoch=epoch)
+        """
+        num_shards, index = (
+            checks.integer("num_shards", num_shards),
+            checks.integer("index", index, 0),
+        )
+        if index >= num_shards:
+            raise ArgumentError(
+                f"index must be below num_shards, as in shard(world_size, rank), not "
+                f"shard({num_shards}, {index})"
+            )
+        checks.choice("remainder", remainder, "keep", "drop", "pad")
+        return Pipeline(Shard(self._node, num_shards, index, remainder))
+
+    def cache(self, path: str | os.PathLike[str] | None = None, *, key: Any = None) -> Pipeline[T]:
+        """Keep the first complete pass, in memory or in the folder `path`, and serve later ones.
+
+        On disk it is rebuilt when the files, stages or functions before it, or `key`, change.
+
+            samples.map(decode).cache().shuffle(10_000).random_map(augment)
+        """
+        return Pipeline(Cache(self._node, path, key))
+
+    def prefetch(
+        self,
+        buffer_size: int | Autotune = AUTOTUNE,
+        *,
+        device: str | None = None,
+        framework: Framework = "cupy",
+    ) -> Pipeline[T]:
+        """Work `buffer_size` elements ahead, and copy their arrays to `device` on the way.
+
+        `device` is None or "cpu", "cuda", "cuda:1", or "auto" for a GPU if there is one.
+
+            samples.batch(256).prefetch(device="cuda", framework="torch")
+        """
+        size = checks.tunable("buffer_size", buffer_size)
+        return Pipeline(Prefetch(to_device(self._node, device, framework), size))
+
+    def decode_images(
+        self,
+        size: tuple[int, int],
+        *,
+        device: str | None = "auto",
+        framework: Framework = "cupy",
+        crop: Literal["center", "random"] | None = None,
+        fraction: float = 1.0,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        flip: bool = False,
+        brightness: float = 0.0,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        layout: Literal["HWC", "CHW"] = "HWC",
+        dtype: Literal["uint8", "float16", "float32"] | None = None,
+        seed: int | None = None,
+        input_col: int | str | None = None,
+        output_col: int | str | None = None,
+        max_pixels: int = 1 << 27,
+        concurrency: int | Autotune = AUTOTUNE,
+        on_error: OnError = "raise",
+    ) -> Pipeline[Any]:
+        """Turn each batch of JPEG, PNG or WebP bytes into one RGB array of `size` (height, width).
+
+        `crop` is None for the whole image, "center" for `fraction` of its middle, or "random" for
+        `scale` of its area in an aspect `ratio`. `flip` mirrors half the images, `brightness`
+        scales each by 1 +- that much, and `mean` and `std` normalise pixels in 0..1 to floats.
+        `device` and `framework` are as for `prefetch`, and apply to the other columns too. An
+        image that `on_error` skips takes its row out of every column.
+
+            samples.batch(256).decode_images((224, 224), input_col="jpg", crop="random", flip=True)
+        """
+        node = images.decode_images(
+            self._node, size,
+            device=device, framework=framework, crop=crop, fraction=fraction, scale=scale,
+            ratio=ratio, flip=flip, brightness=brightness, mean=mean, std=std, layout=layout,
+            dtype=dtype, seed=seed, input_col=input_col, output_col=output_col,
+            max_pixels=max_pixels, concurrency=concurrency, on_error=on_error,
+        )  # fmt: skip
+        return Pipeline(node)
+
+    def apply(self, fn: Callable[[AsyncIterator[T]], AsyncIterable[U]]) -> Pipeline[U]:
+        """A stage of your own: an async generator function over the elements, run on the loop.
+
+        async def twice(elements):
+            async for x in elements:
+                yield x
+                yield x
+        """
+        return Pipeline(Apply(self._node, _fn(fn)))
+
+    def progress(self, **tqdm_options: Any) -> Pipeline[T]:
+        """Show a tqdm bar for the elements that pass."""
+        return Pipeline(Progress(self._node, tqdm_options))
+
+    def serve(self, *, max_pending: int = 1024) -> Service[T]:
+        """Turn a pipeline that starts with `requests()` into something that handlers can await.
+
+        service = ap.requests().batch(32).map(model).unbatch().serve()
+        async with service:
+            result = await service(x, timeout=1.0)
+        """
+        return Service(self._node, checks.integer("max_pending", max_pending))
+
+    def iterate(
+        self,
+        *,
+        epoch: int | None = None,
+        state: dict[str, Any] | Sequence[dict[str, Any]] | None = None,
+        memory_limit: int | None = None,
+    ) -> Run[T]:
+        """One pass: the next epoch, the given `epoch`, or the rest of the one in `state`.
+
+        `state` may list the states of all ranks. `memory_limit` caps read-ahead, in bytes.
+
+            with pipeline.iterate(state=saved) as run:
+                for batch in run:
+                    saved = run.state_dict()
+        """
+        if epoch is not None and state is not None:
+            raise ArgumentError("give epoch or state, not both: a state holds its epoch")
+        if epoch is not None:
+            epoch = checks.integer("epoch", epoch, 0)
+        if memory_limit is not None:
+            memory_limit = math.ceil(checks.number("memory_limit (in bytes)", memory_limit))
+        return Run(self._node, epoch, state, memory_limit)
+
+    def __iter__(self) -> Run[T]:
+        return self.iterate()
+
+    def __aiter__(self) -> Run[T]:
+        return self.iterate()
+
+    async def collect(self) -> list[T]:
+        """All the elements: the async `list(pipeline)`."""
+        async with self.iterate() as run:
+            return await run._collect()
+
+    def __len__(self) -> int:
+        length = self._node.length
+        if length is None or length == math.inf:
+            why = "is endless" if length else "has a length that only running it can tell"
+            raise ArgumentTypeError(f"this pipeline {why}")
+        return int(length)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"Pipeline({_chain(self._node)})"
+
+
+_fn = partial(checks.function, "fn")
+
+
+def _chain(node: Node) -> str:
+    if len(node.inputs) > 1:
+        return f"{node.kind}({', '.join(map(_chain, node.inputs))})"
+    before = [_chain(source) for source in node.inputs]
+    label = node.name if node.name != node.kind else node.describe()
+    return " -> ".join(before if node.inner else [*before, label])

@@ -1,0 +1,139 @@
+"""The handle on one pass. The engine does not refer to it, so dropping it closes the run."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from operator import length_hint
+from threading import Lock
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+from asyncpipe import checkpoints
+from asyncpipe.core.chunk import After, Chunk
+from asyncpipe.core.engine import Engine
+from asyncpipe.core.node import Node
+from asyncpipe.tuning.report import Stats, measure
+
+T = TypeVar("T", covariant=True)
+
+_DROP_SECONDS = 1.0
+
+
+class Run(Generic[T]):
+    """One pass over a pipeline: an iterator and a context manager, sync or async."""
+
+    __slots__ = ("__weakref__", "_after", "_count", "_engine", "_items", "_lock", "_pass")
+
+    def __init__(self, node: Node, epoch: int | None, state: Any, memory_limit: int | None) -> None:
+        self._pass = start = checkpoints.begin(node, epoch, state)
+        self._items: Iterator[T] = iter(())
+        self._count = 0
+        self._after: After | None = None
+        self._lock = Lock()
+        self._engine = Engine(node, start.position, start.lineage, memory_limit=memory_limit)
+        self._engine.shared.seeds = start.seeds
+
+    @property
+    def epoch(self) -> int:
+        return self._pass.lineage.epoch
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        for item in self._items:
+            return item
+        with self._lock:  # Several threads may share a run.
+            while True:
+                for item in self._items:
+                    return item
+                try:
+                    chunk = self._engine.pull_blocking()
+                except BaseException:
+                    del self  # A traceback must not keep the run open.
+                    raise
+                if chunk is None:
+                    raise StopIteration
+                self._load(chunk)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        while True:
+            for item in self._items:
+                return item
+            try:
+                await self._engine.until_ready()
+            except BaseException:
+                del self
+                raise
+            if not length_hint(self._items):  # Another task may have been quicker.
+                if (chunk := self._engine.take()) is None:
+                    raise StopAsyncIteration
+                self._load(chunk)
+
+    def _load(self, chunk: Chunk) -> None:
+        self._items, self._count, self._after = iter(chunk.items), len(chunk.items), chunk.after
+
+    async def _collect(self) -> list[T]:
+        items: list[T] = []
+        while (chunk := await self._engine.pull()) is not None:
+            items += chunk.items
+        return items
+
+    def state_dict(self) -> dict[str, Any]:
+        """Small JSON from which `iterate(state=...)` gives exactly what has not been received."""
+        received = self._count - length_hint(self._items)
+        return self._pass.save(None if self._after is None else (self._after, received - 1))
+
+    def stats(self) -> Stats:
+        """Where the time has gone so far. Print it, or show it in a notebook."""
+        return measure(self._engine)
+
+    def stop(self) -> None:
+        """Take no more input; the iteration ends once all that was read has been delivered.
+
+        Safe to call from any thread and from a signal handler.
+        """
+        self._engine.stop()
+
+    def close(self) -> None:
+        """End the run now, discarding what was read ahead. `state_dict()` still works."""
+        self._discard()
+        self._engine.cancel()
+        self._engine.wait_closed()
+
+    async def aclose(self) -> None:
+        """Like `close`, and waits for the cleanup of a run that `async for` drives."""
+        self._discard()
+        await self._engine.aclose()
+
+    def _discard(self) -> None:
+        self._count -= length_hint(self._items)
+        self._items = iter(())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        await self.aclose()
+
+    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
+        engine = getattr(self, "_engine", None)
+        if engine is not None and not finalizing():
+            engine.cancel()
+            # As with a generator, `finally` blocks have run by the time `break` has left the loop.
+            if engine.on_consumer_thread:
+                engine.wait_closed(_DROP_SECONDS)

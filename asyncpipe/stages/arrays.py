@@ -1,0 +1,69 @@
+"""`from_arrays`: slices along the first axis, always as copies, so that the source cannot change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from asyncpipe.core.context import Context
+from asyncpipe.core.errors import ArgumentError, ElementError
+from asyncpipe.core.tree import leaves, map_leaves
+from asyncpipe.stages.collating import collate, split
+from asyncpipe.stages.indexed import Indexed, View
+
+if TYPE_CHECKING:
+    from asyncpipe.stages.indexed import Indices
+
+_LARGE_ROW = 1 << 14
+_LARGE_BATCH = 1 << 18
+
+
+class FromArrays(Indexed):
+    kind = "from_arrays"
+
+    def __init__(self, tree: Any) -> None:
+        self._tree = map_leaves(_as_column, tree)
+        columns = dict(leaves(self._tree))
+        shapes = ", ".join(f"{path or 'it'} has shape {c.shape}" for path, c in columns.items())
+        first_axes = {column.shape[:1] for column in columns.values()}
+        if len(first_axes) != 1 or () in first_axes:
+            raise ArgumentError(
+                f"from_arrays needs arrays with the same first axis, but {shapes or 'there are none'}"
+            )
+        self._rows = len(next(iter(columns.values())))
+        super().__init__(rows=self._rows)
+        self.length, self.content = self._rows, (self._tree,)
+        self.element_bytes = sum(c.nbytes for c in columns.values()) // (self._rows or 1) + 1
+        self.on_disk = any(isinstance(column, np.memmap) for column in columns.values())
+        if all(column.dtype.kind not in "OSUT" for column in columns.values()):
+            self.gather = self._gather
+
+    async def view(self, context: Context) -> View:
+        slow = self.on_disk or self.element_bytes > _LARGE_ROW
+        return View(self._rows, self._take, element_bytes=self.element_bytes, slow=slow)
+
+    def _gather(self, indices: Indices, allocate: Callable[..., Any]) -> Any:
+        def gather(column: Any) -> Any:
+            if not column.flags.c_contiguous:  # take() would first copy the whole column.
+                return np.asarray(column[indices])
+            if len(indices) * self.element_bytes < _LARGE_BATCH and not self.on_disk:
+                return column.take(indices, 0)
+            out = allocate((len(indices), *column.shape[1:]), column.dtype)
+            return np.asarray(column).take(indices, 0, out, "clip")
+
+        return map_leaves(gather, self._tree)
+
+    def _take(self, indices: Indices) -> list[Any]:
+        return split(self._gather(indices, np.empty))
+
+
+def _as_column(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value if isinstance(value, np.memmap) else np.asarray(value)
+    try:
+        column = collate(np.empty, value) if value else np.empty(0)
+    except ElementError:  # Ragged or mixed, so each stays the object that it is.
+        column = None
+    return column if isinstance(column, np.ndarray) else np.fromiter(value, object, len(value))

@@ -1,0 +1,312 @@
+"""Elements into one batch and back. No value is ever changed to make it fit."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncpipe.core import checks
+from asyncpipe.core.errors import ArgumentError, ElementError
+from asyncpipe.core.tree import branches, leaves, rebuild
+
+Allocate = Callable[..., Any]
+Path = tuple[Any, ...]
+
+_PYTHON_DTYPES = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
+_NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
+_EXACT_IN_FLOAT = 1 << 53
+
+
+def _mismatch(path: Path, problem: str) -> ElementError:
+    where = "".join(f"[{key!r}]" for key in path)
+    return ElementError(f"cannot batch {f'element{where}' if path else 'the elements'}: {problem}")
+
+
+def _combine(
+    items: list[Any], leaf: Callable[[list[Any], set[type], Path], Any], path: Path
+) -> Any:
+    """Follow the first element's structure, and give each column of leaves to `leaf`."""
+    kinds, first = set(map(type, items)), items[0]
+    parts = None if type(first) in _PYTHON_DTYPES else branches(first)
+    if parts is None:
+        return leaf(items, kinds, path)
+    columns: Any = None
+    if len(kinds) == 1 and isinstance(first, dict | tuple) and len(set(map(len, items))) == 1:
+        if isinstance(first, tuple):
+            columns = map(list, zip(*items, strict=True))
+        elif type(first) is dict:
+            try:
+                columns = [[item[key] for item in items] for key in first]
+            except KeyError:
+                columns = None
+    if columns is None:
+        others = [branches(item) for item in items]
+        for item, other in zip(items, others, strict=True):
+            if other is None or set(other) != set(parts):
+                has = f"is a {type(item).__name__}" if other is None else f"has {list(other)}"
+                raise _mismatch(path, f"one has the fields {list(parts)} and another {has}")
+        columns = [[other[key] for other in others if other] for key in parts]
+    pairs = zip(parts, columns, strict=True)
+    return rebuild(first, [_combine(column, leaf, (*path, key)) for key, column in pairs])
+
+
+def collate(allocate: Allocate, items: list[Any]) -> Any:
+    """The default collate. `allocate` makes large arrays, as `np.empty` does."""
+    return _combine(items, partial(_stack, allocate), ())
+
+
+def _stack(allocate: Allocate, items: list[Any], kinds: set[type], path: Path) -> Any:
+    if kinds <= _PYTHON_DTYPES.keys():
+        return _from_numbers(items, kinds, path)
+    if len(kinds) == 1 and (kind := type(items[0])) is not np.ndarray:
+        if kind is str or kind is bytes:
+            return items
+        if issubclass(kind, np.number | np.bool_):
+            return np.array(items)
+        if (stack := _own_stack(kind)) is not None:
+            _check_alike([(tuple(item.shape), item.dtype) for item in items], path)
+            return stack(items)
+        if kind is list and len(set(map(len, items))) == 1:
+            flat = list(chain.from_iterable(items))
+            if (inner := set(map(type, flat))) <= _PYTHON_DTYPES.keys():
+                return _from_numbers(flat, inner, path).reshape(len(items), len(items[0]))
+    arrays = items if kinds == {np.ndarray} else _as_arrays(items, path)
+    if arrays is None:
+        return items
+    if len(shapes := {array.shape for array in arrays}) > 1:
+        raise _mismatch(
+            path, f"the shapes {_listed(shapes)} differ. Use padded_batch, or collate=list"
+        )
+    out = allocate((len(arrays), *arrays[0].shape), _common_dtype(arrays, path))
+    if out.ndim == 1:
+        out[:] = arrays
+    elif out.size:
+        flat_out = out.reshape(-1, *out.shape[2:])
+        np.concatenate(arrays, out=flat_out, casting="unsafe")
+    return out
+
+
+def _own_stack(kind: type) -> Callable[[list[Any]], Any] | None:
+    """For arrays that NumPy would take off their device, or strip of their mask."""
+    if kind.__name__ == "MaskedArray":
+        return np.ma.stack
+    library = kind.__module__.partition(".")[0]
+    is_array = library in ("torch", "cupy") and hasattr(kind, "shape")
+    return sys.modules[library].stack if is_array else None
+
+
+def _check_alike(forms: list[tuple[Any, Any]], path: Path) -> None:
+    if len(different := {f"{shape} of {dtype}" for shape, dtype in forms}) > 1:
+        raise _mismatch(path, f"the shapes or types {_listed(different)} differ")
+
+
+def _listed(values: set[Any]) -> str:
+    return ", ".join(map(str, sorted(values)[:4])) + (", ..." if len(values) > 4 else "")
+
+
+def _from_numbers(values: list[Any], kinds: set[type], path: Path) -> Any:
+    kind = next((kind for kind in (complex, float, int) if kind in kinds), bool if kinds else float)
+    try:
+        array = np.array(values, _PYTHON_DTYPES[kind])
+    except OverflowError:
+        if kind is int and min(values) >= 0 and max(values) < 1 << 64:
+            return np.array(values, np.uint64)
+        raise _mismatch(path, "an integer does not fit in 64 bits. Use collate=list") from None
+    if kind is not int and int in kinds:
+        for value, stored in zip(values, array.tolist(), strict=True):
+            if type(value) is int and value != stored:
+                raise _mismatch(path, f"the integer {value} would change among floats")
+    return array
+
+
+def _as_arrays(items: list[Any], path: Path) -> list[Any] | None:
+    """Each item as an array, or None if they are not made of numbers."""
+    arrays = [_as_array(item, path) for item in items]
+    others = [item for item, array in zip(items, arrays, strict=True) if array is None]
+    if not others:
+        return arrays
+    for item, array in zip(items, arrays, strict=True):
+        if array is not None and (array.size or not isinstance(item, list)):
+            kinds = f"{type(item).__name__} and {type(others[0]).__name__}"
+            raise _mismatch(path, f"there are both {kinds} values. Map them to one kind first")
+    return None
+
+
+def _as_array(value: Any, path: Path) -> Any:
+    if isinstance(value, np.ndarray):
+        return value
+    if type(value) in _PYTHON_DTYPES:
+        return _from_numbers([value], {type(value)}, path).reshape(())
+    if isinstance(value, _NUMBERS):
+        return np.asarray(value)
+    if not isinstance(value, list):
+        return None
+    if (kinds := set(map(type, value))) <= _PYTHON_DTYPES.keys():
+        return _from_numbers(value, kinds, path)
+    if not all(issubclass(kind, (*_NUMBERS, list, np.ndarray)) for kind in kinds):
+        return None
+    stacked = _stack(np.empty, value, kinds, path)
+    return stacked if isinstance(stacked, np.ndarray) else None
+
+
+def _common_dtype(arrays: list[Any], path: Path) -> Any:
+    # An empty list has no type of its own.
+    dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    kinds = {dtype.kind for dtype in dtypes}
+    if len(kinds) > 1 and not kinds <= set("biufc"):
+        raise _mismatch(path, f"the types {_listed(set(map(str, dtypes)))} differ")
+    common = np.result_type(*dtypes)
+    for array in arrays if common.kind in "fc" else ():
+        wide = array.dtype.kind in "iu" and array.size
+        if wide and max(int(array.max()), -int(array.min())) > _EXACT_IN_FLOAT:
+            raise _mismatch(path, f"its {array.dtype} values would change as {common}")
+    return common
+
+
+class Padding(NamedTuple):
+    """`shapes` and `value` are one for all leaves, or mirror the element's structure."""
+
+    shapes: Any = None
+    value: Any = 0
+    side: str = "right"
+    lengths: bool = False
+
+    @classmethod
+    def checked(cls, shapes: Any, value: Any, side: str, lengths: bool) -> "Padding":
+        for _, shape in leaves(shapes):
+            for size in shape if isinstance(shape, list) else [shape]:
+                if size is not None:
+                    checks.integer("each size in shapes (None pads to the longest)", size, -1)
+        checks.choice("side", side, "right", "left")
+        return cls(shapes, value, side, checks.flag("lengths", lengths))
+
+    def unless(self, collate: Callable[..., Any] | None) -> Callable[..., Any]:
+        if collate is not None and repr(self) != repr(Padding()):
+            raise ArgumentError("collate replaces the padding, so give one or the other")
+        return self if collate is None else collate
+
+    def __call__(self, allocate: Allocate, items: list[Any]) -> Any:
+        for option in (self.shapes, self.value):
+            if isinstance(option, Mapping) and (
+                unknown := option.keys() - (branches(items[0]) or ())
+            ):
+                raise _mismatch((), f"they have no field {unknown.pop()!r} to pad")
+        lengths: dict[Path, Any] = {}
+        batch = _combine(items, partial(self._pad, allocate, lengths), ())
+        return (batch, _lengths_like(batch, lengths, ())) if self.lengths else batch
+
+    def _pad(
+        self,
+        allocate: Allocate,
+        lengths: dict[Path, Any],
+        items: list[Any],
+        kinds: set[type],
+        path: Path,
+    ) -> Any:
+        tensors = _own_stack(type(items[0])) is not None and hasattr(items[0], "numpy")
+        arrays = _as_arrays([item.numpy() for item in items] if tensors else items, path)
+        if arrays is None or not any(array.ndim for array in arrays):
+            return _stack(allocate, items, kinds, path)
+        dtype, value = _common_dtype(arrays, path), _option(self.value, path, 0, shape=False)
+        if not any(array.size for array in arrays) and kinds == {list}:
+            dtype = np.asarray(value).dtype
+        out = allocate((len(arrays), *self._shape(arrays, path)), dtype)
+        try:
+            out.fill(value)
+            exact = dtype.kind in "fc" or not out.size or out.flat[0] == value
+        except (OverflowError, TypeError, ValueError):
+            exact = False
+        if not exact:
+            raise _mismatch(path, f"pad_value={value!r} cannot be stored as {dtype}")
+        for row, array in zip(out, arrays, strict=True):
+            if self.side == "right" and array.ndim == 1 == row.ndim:
+                row[: len(array)] = array
+            elif array.size:
+                sizes = zip(array.shape, row.shape, strict=True)
+                spans = [(0, n) if self.side == "right" else (full - n, full) for n, full in sizes]
+                row[tuple(slice(*span) for span in spans)] = array
+        lengths[path] = np.array([len(array) for array in arrays], np.int64)
+        return sys.modules["torch"].from_numpy(out) if tensors else out
+
+    def _shape(self, arrays: list[Any], path: Path) -> list[int]:
+        shapes = {array.shape for array in arrays if array.shape != (0,)} or {(0,)}
+        if len(set(map(len, shapes))) > 1:
+            raise _mismatch(path, f"the shapes {_listed(shapes)} have different numbers of axes")
+        longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        fixed = _option(self.shapes, path, None, shape=True)
+        if fixed is None:
+            return longest
+        if not isinstance(fixed, Sequence):
+            fixed = [fixed, *[None] * (len(longest) - 1)]
+        if len(fixed) == len(longest):
+            shape = [have if want in (None, -1) else want for have, want in zip(longest, fixed)]  # noqa: B905
+            if all(have <= room for have, room in zip(longest, shape, strict=True)):
+                return shape
+        raise _mismatch(
+            path, f"the shape {tuple(longest)} does not fit in {tuple(fixed)}. Truncate it in a map"
+        )
+
+
+def _option(option: Any, path: Path, default: Any, *, shape: bool) -> Any:
+    """The part of a mirrored option that belongs to the leaf at `path`."""
+    for key in path:
+        parts = branches(option)
+        if parts is None or (shape and isinstance(option, tuple) and key not in parts):
+            break
+        option = parts.get(key, default)
+    return option
+
+
+def _lengths_like(batch: Any, lengths: dict[Path, Any], path: Path) -> Any:
+    parts = branches(batch)
+    if parts is None:
+        return lengths.get(path)
+    found = {key: _lengths_like(part, lengths, (*path, key)) for key, part in parts.items()}
+    if isinstance(batch, dict):
+        return {key: value for key, value in found.items() if value is not None}
+    return rebuild(batch, found.values())
+
+
+def split(batch: Any) -> list[Any]:
+    """The elements of a batch."""
+    if type(batch) is list:
+        return batch
+    sizes = {path: _size(leaf, path) for path, leaf in leaves(batch) if leaf is not None}
+    if len(set(sizes.values())) != 1:
+        listed = ", ".join(f"{path} has {size}" for path, size in sizes.items())
+        raise ElementError(
+            f"cannot unbatch: the parts need one length, but {listed or 'none has any'}"
+        )
+    return _rows(batch, sizes.popitem()[1])
+
+
+def _size(leaf: Any, path: str) -> int:
+    if (
+        isinstance(leaf, str | bytes)
+        or not hasattr(leaf, "__len__")
+        or not getattr(leaf, "ndim", 1)
+    ):
+        what = f"batch{path}" if path else "this element"
+        raise ElementError(
+            f"cannot unbatch: {what} is one {type(leaf).__name__}, not a list or array"
+        )
+    return len(leaf)
+
+
+def _rows(batch: Any, size: int) -> list[Any]:
+    parts = branches(batch)
+    if parts is None:
+        return [None] * size if batch is None else list(batch)
+    rows = (
+        zip(*[_rows(part, size) for part in parts.values()], strict=True) if parts else [()] * size
+    )
+    if type(batch) is tuple:
+        return list(rows)
+    if isinstance(batch, Mapping):
+        return list(map(dict, map(zip, repeat(tuple(parts)), rows)))
+    return [rebuild(batch, row) for row in rows]

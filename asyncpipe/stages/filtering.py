@@ -1,0 +1,103 @@
+"""Maps whose function does not give the output itself: `filter`, `take_while`, `random_map`."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+from typing import Any
+
+from asyncpipe.core.chunk import Chunk, State, Stream
+from asyncpipe.core.context import Context
+from asyncpipe.core.node import Node
+from asyncpipe.core.randomness import generator
+from asyncpipe.core.spans import Span
+from asyncpipe.executors.calls import Calls
+from asyncpipe.executors.job import Failure
+from asyncpipe.stages.mapping import Map, function_name
+
+
+class Filter(Map):
+    kind = "filter"
+    selects = True
+
+    def __init__(self, source: Node, fn: Callable[..., Any], calls: Calls) -> None:
+        super().__init__(source, fn, calls)
+        self.length = None
+
+    def vet(self, results: list[Any]) -> bool:
+        try:
+            deque(filter(None, results), maxlen=0)
+        except Exception:  # An array, say, which is neither true nor false.
+            results[:] = map(_truth, results)
+            return True
+        return False
+
+    def select(
+        self, positions: Sequence[int], inputs: list[Any], results: list[Any]
+    ) -> tuple[Sequence[int], list[Any]]:
+        return list(compress(positions, results)), list(compress(inputs, results))
+
+
+def _truth(result: Any) -> Any:
+    try:
+        return result if type(result) is Failure else bool(result)
+    except Exception as error:
+        return Failure(error)
+
+
+class Keyed(Map):
+    """Gives `(fn(element), element)` to the stage that it is a part of."""
+
+    kind = "key"
+    selects = inner = True
+
+    def __init__(self, source: Node, fn: Callable[..., Any]) -> None:
+        super().__init__(source, fn, Calls())
+
+    def select(
+        self, positions: Sequence[int], inputs: list[Any], results: list[Any]
+    ) -> tuple[Sequence[int], list[Any]]:
+        return positions, list(zip(results, inputs, strict=True))
+
+
+class TakeWhile(Node):
+    kind = "take_while"
+
+    def __init__(self, source: Node, fn: Callable[..., Any]) -> None:
+        super().__init__(Keyed(source, fn))
+        self.name = f"take_while({function_name(fn)})"
+
+    async def run(self, context: Context, state: State) -> Stream:
+        async for chunk in context.open(self.source, state):
+            items = []
+            for passes, item in chunk.items:
+                if not passes:
+                    break
+                items.append(item)
+            if items:
+                yield Chunk(items, chunk.after)
+            if len(items) < len(chunk.items):
+                return
+
+
+class RandomMap(Map):
+    kind = "random_map"
+
+    def __init__(
+        self, source: Node, fn: Callable[..., Any], calls: Calls, seed: int | None
+    ) -> None:
+        super().__init__(source, fn, calls)
+        self.declare_random(seed)
+
+    def function(self, context: Context) -> Callable[[Any], Any]:
+        return partial(_call_with_generator, self.fn, context.random_key(self))
+
+    def arguments(self, context: Context, span: Span) -> list[Any]:
+        return list(enumerate(span.items, span.start))
+
+    def element(self, argument: Any) -> Any:
+        return argument[1]
+
+
+def _call_with_generator(fn: Callable[..., Any], key: int, numbered: tuple[int, Any]) -> Any:
+    return fn(numbered[1], generator(key, numbered[0]))

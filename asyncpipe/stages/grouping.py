@@ -1,0 +1,186 @@
+"""The rules by which elements form batches. They know nothing of waiting or collating."""
+
+import math
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+from typing import Any, NamedTuple
+
+from asyncpipe.core.chunk import State
+from asyncpipe.core.errors import ElementError
+from asyncpipe.core.spans import Mark, Span, bookmark
+
+
+class Group(NamedTuple):
+    items: list[Any]
+    tickets: list[Any]
+    state: Callable[[], State]
+
+
+class Rule:
+    """Complete groups gather in `full`. `add` raises ElementError at the element that it rejects."""
+
+    appetite = 16  # How many elements to offer at a time, where few should be held.
+    keyed = False  # Its elements are (key, element) pairs.
+
+    def __init__(self) -> None:
+        self.full: deque[Group] = deque()
+        self.position = 0  # Of the next element.
+
+    @property
+    def oldest(self) -> int | None:
+        """The position of the first element that is in no complete group."""
+        raise NotImplementedError
+
+    def add(self, span: Span) -> None:
+        raise NotImplementedError
+
+    def flush(self) -> Group:
+        """The incomplete group that holds `oldest`."""
+        raise NotImplementedError
+
+    def flush_at_end(self) -> Group:
+        return self.flush()
+
+
+class _Consecutive(Rule):
+    """Its state is upstream's at the last element of the batch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._items: list[Any] = []
+        self._tickets: list[Any] = []
+        self._end: Callable[[], State] = lambda: None
+
+    @property
+    def oldest(self) -> int | None:
+        return self.position - len(self._items) if self._items else None
+
+    def flush(self) -> Group:
+        group = Group(self._items, self._tickets, self._end)
+        self._items, self._tickets = [], []
+        return group
+
+
+class BySize(_Consecutive):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._size = self.appetite = size
+
+    def add(self, span: Span) -> None:
+        size, at = self._size, span.at
+        items, tickets = self._items, self._tickets
+        start = span.start - len(items)
+        items += span.items
+        tickets += span.tickets or ()
+        whole = len(items) - len(items) % size
+        if whole:
+            self.full += [
+                Group(
+                    items[stop - size : stop],
+                    tickets[stop - size : stop],
+                    partial(at, start + stop),
+                )
+                for stop in range(size, whole + 1, size)
+            ]
+            del items[:whole], tickets[:whole]
+        self._end, self.position = partial(at, span.stop), span.stop
+
+
+class ByCost(_Consecutive):
+    keyed = True
+
+    def __init__(self, budget: float) -> None:
+        super().__init__()
+        self._budget = budget
+        self._spent = 0.0
+
+    def add(self, span: Span) -> None:
+        budget = self._budget
+        for position, pair in enumerate(span.items, span.start):
+            self.position, cost = position, pair[0]
+            if type(cost) is not int or not 0 <= cost <= budget:
+                _check_number("cost", cost)
+                if cost > budget:
+                    raise ElementError(
+                        f"one element costs {cost}, more than the whole budget of {budget:g}: "
+                        "filter or truncate it, or raise the budget"
+                    )
+            if self._spent + cost > budget:
+                self.full.append(self.flush())
+            self._items.append(pair)
+            if span.tickets:
+                self._tickets.append(span.tickets[position - span.start])
+            self._spent += cost
+            self._end = partial(span.at, position + 1)
+        self.position = span.stop
+
+    def flush(self) -> Group:
+        self._spent = 0.0
+        return super().flush()
+
+
+class ByLength(Rule):
+    """State: `[bookmark from the oldest element held, each bucket's first position or None]`."""
+
+    keyed = True
+
+    def __init__(self, boundaries: list[int], sizes: list[int], state: State = None) -> None:
+        super().__init__()
+        self._boundaries, self._sizes = boundaries, sizes
+        self._buckets: list[list[Any]] = [[] for _ in sizes]
+        self._tickets: list[list[Any]] = [[] for _ in sizes]
+        self._firsts: list[Mark | None] = [None] * len(sizes)
+        self._replayed_until, self._held_from = (state[0][2], state[1]) if state else (0, [])
+
+    @property
+    def oldest(self) -> int | None:
+        return min((first.position for first in self._firsts if first), default=None)
+
+    def add(self, span: Span) -> None:
+        for position, pair in enumerate(span.items, span.start):
+            self.position, self._at = position, span.at
+            if type(pair[0]) is not int:
+                _check_number("length", pair[0])
+            index = bisect_right(self._boundaries, pair[0])
+            if position < self._replayed_until:
+                first = self._held_from[index]
+                if first is None or position < first:
+                    continue
+            bucket = self._buckets[index]
+            if not bucket:
+                self._firsts[index] = Mark(position, span.at)
+            bucket.append(pair)
+            if span.tickets:
+                self._tickets[index].append(span.tickets[position - span.start])
+            if len(bucket) == self._sizes[index]:
+                self.full.append(self._take(index, position + 1))
+        self.position = span.stop
+
+    def flush(self) -> Group:
+        oldest = self.oldest
+        index = next(
+            i for i, first in enumerate(self._firsts) if first and first.position == oldest
+        )
+        return self._take(index, self.position)
+
+    def flush_at_end(self) -> Group:
+        """In the buckets' own order, as in tf.data."""
+        return self._take(next(i for i, first in enumerate(self._firsts) if first), self.position)
+
+    def _take(self, index: int, read: int) -> Group:
+        items, tickets = self._buckets[index], self._tickets[index]
+        self._buckets[index], self._tickets[index], self._firsts[index] = [], [], None
+        return Group(items, tickets, partial(_bucketed, self._firsts.copy(), Mark(read, self._at)))
+
+
+def _bucketed(firsts: list[Mark | None], newest: Mark) -> State:
+    oldest = min((first for first in firsts if first), key=lambda m: m.position, default=newest)
+    return [bookmark(oldest, newest), [first and first.position for first in firsts]]
+
+
+def _check_number(what: str, value: Any) -> None:
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise ElementError(f"the {what} of an element must be a number from 0 up, not {value!r}")

@@ -1,0 +1,130 @@
+"""A lane: what the function of `flat_map` or `interleave` made of one element."""
+
+import zlib
+from collections.abc import AsyncIterable, Iterable
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.core.chunk import Chunk, State, Stream, counted, refused, tagged
+from asyncpipe.core.context import Context
+from asyncpipe.core.errors import ArgumentError, ElementError, StateError
+from asyncpipe.core.meter import LANE
+from asyncpipe.core.node import Node, Plan
+from asyncpipe.core.randomness import Dice, derive
+from asyncpipe.core.scope import Stop
+from asyncpipe.stages.iterables import FromIterable
+from asyncpipe.stages.iterating import too_short
+from asyncpipe.stages.sharding import needs_epoch, refuse_disagreement
+
+_LONGEST_AT_ONCE = 1 << 16
+
+
+class Laned(Node):
+    """A stage with lanes. They may hold random stages, so it counts epochs and lends them a seed."""
+
+    replays = flushes = True
+
+    def __init__(self, source: Node, **settings: Any) -> None:
+        super().__init__(source, **settings)
+        self.dice = Dice(None)
+
+    def lanes_context(self, context: Context) -> Context:
+        """A message taken from a live source is worked through, so stop() spares its lane."""
+        assert self.dice is not None
+        context = context.descend(lane_seed=derive(context.seed(self.dice)))
+        return context.replace(stop=Stop()) if self.traits.live else context
+
+    def lane_context(self, lanes: Context, position: int) -> Context:
+        step = ("lane", self.traits.random_stages, self.traits.shards, position)
+        return lanes.descend(path=(*lanes.lineage.path, step))
+
+
+def is_in_memory(result: Any) -> bool:
+    kind = type(result)
+    if kind is range or (kind is np.ndarray and result.ndim):
+        return len(result[: _LONGEST_AT_ONCE + 1]) <= _LONGEST_AT_ONCE
+    return kind is list or kind is tuple
+
+
+def rest_of(result: Any, state: State) -> Chunk | None:
+    """What remains of a lane that `is_in_memory`."""
+    skip = count_in(state)
+    if skip > len(result):
+        raise too_short(skip)
+    return Chunk(list(result[skip:]), partial(counted, skip)) if skip < len(result) else None
+
+
+def count_in(state: State) -> int:
+    """The state of a lane over an iterable is how many elements it has given."""
+    if state is not None and not isinstance(state, int):
+        raise _other_lane()
+    return state or 0
+
+
+def _other_lane() -> StateError:
+    return StateError(
+        "cannot resume: a lane has other stages, arguments or files than when the state was saved. "
+        "Restore them, or start the epoch again with iterate(epoch=state['epoch'])"
+    )
+
+
+def not_a_lane(result: Any) -> ElementError:
+    return ElementError(
+        "the function must return a Pipeline, an iterable or an async iterable, not "
+        f"{type(result).__name__}. For one result an element, use map"
+    )
+
+
+class Lane(Node):
+    """State: a count, or for a Pipeline `[a hash of its stages, its state]`."""
+
+    kind = "lane"
+    inner = True
+
+    def __init__(self, result: Any) -> None:
+        super().__init__()
+        self._result = result
+
+    async def run(self, context: Context, state: State) -> Stream:
+        result = self._result
+        if is_in_memory(result):
+            if (chunk := rest_of(result, state)) is not None:
+                yield chunk
+            return
+        if isinstance(result, Plan):
+            node = result._node
+            problem = _check(node, context)
+            stages = zlib.crc32("".join(node.signature()).encode())
+            if state is not None and (isinstance(state, int) or state[0] != stages):
+                raise _other_lane()
+            stream = context.open(node, state and state[1], LANE, lane=True)
+        elif isinstance(result, Iterable | AsyncIterable):
+            node = FromIterable(result, read_ahead=True)
+            problem, stages = node.traits.unresumable, None
+            stream = context.open(node, count_in(state), LANE, lane=True)
+        else:
+            raise not_a_lane(result)
+        async with aclosing(stream):
+            async for items, after, _ in stream:
+                if problem:
+                    after = partial(refused, f"in a lane, {problem}")
+                elif stages is not None:
+                    after = partial(tagged, stages, after)
+                yield Chunk(items, after)
+                del items
+
+
+def _check(node: Node, context: Context) -> str:
+    """Apply the rules that could not be checked before the lane existed; why it has no state."""
+    traits, lineage = node.traits, context.lineage
+    if traits.device is not None:
+        raise ArgumentError("a lane cannot use the GPU: move that stage after the one with lanes")
+    if lineage.before_shard:
+        refuse_disagreement(node)
+    varying = traits.needs_epoch or (traits.varies if lineage.before_shard else "")
+    if varying and not (lineage.numbered or lineage.rounds):
+        raise needs_epoch(varying)
+    return traits.unresumable or (traits.unordered if lineage.replayed else "")

@@ -1,0 +1,131 @@
+"""AUTOTUNE for a concurrency: try another value now and then, and keep it if it paid.
+
+Nothing here reads a clock. Times are passed in, so the logic runs as well on a virtual one.
+"""
+
+from typing import NamedTuple
+
+from asyncpipe.core.meter import Meter
+
+_WINDOW_SECONDS = 0.05
+_FIRST_REST, _LONGEST_REST = 0.4, 6.4
+_CHANGED = 1.5  # A rate that moves by this factor belongs to another workload.
+
+
+class Window(NamedTuple):
+    """What was measured at one value."""
+
+    rate: float
+    saturated: bool  # All workers were busy: neither the input nor the consumer held them back.
+    cpu_share: float = 0.0  # Of all the cores, used by the calls.
+    retry_share: float = 0.0
+
+    @property
+    def score(self) -> float:
+        """Retries weigh heavily. A steady share of them cancels out when two values compare."""
+        return self.rate / (1 + self.retry_share) ** 4
+
+
+class Controller:
+    """`value` is what to run at now, and `settled` the last value that proved itself."""
+
+    def __init__(self, start: int, ceiling: int, stride: float) -> None:
+        self.value = self.settled = min(start, ceiling)
+        self._ceiling = ceiling
+        self._stride = stride
+        self._reference = Window(0.0, False)
+        self._rest = _FIRST_REST
+        self._rest_until = 0.0
+        self._upward = True
+
+    def update(self, window: Window, now: float) -> None:
+        if self.value != self.settled:
+            self._judge(window, now)
+            return
+        before, self._reference = self._reference, window
+        if not before.rate / _CHANGED < window.rate < before.rate * _CHANGED:
+            self._rest, self._rest_until, self._upward = _FIRST_REST, now, True
+        if window.retry_share > 2 * before.retry_share + 0.01:
+            self._rest_until, self._upward = now, False
+        if now >= self._rest_until:
+            self._try_another(window, now)
+
+    def _judge(self, window: Window, now: float) -> None:
+        reference, step = self._reference, self.value / self.settled
+        gain = window.score / reference.score
+        # More has to earn its keep, and less has to cost next to nothing.
+        if gain >= (1 + 0.1 * min(step - 1, 2) if step > 1 else 0.97):
+            if step > 1 and gain < 0.7 * step:
+                self._stride = min(self._stride, 2)  # The knee is near.
+            self.settled, self._reference, self._rest = self.value, window, _FIRST_REST
+            self._try_another(window, now)
+        elif step > 2:
+            self._stride = 2
+            self.value = self.settled
+        else:
+            self.value = self.settled
+            self._turn(now)
+
+    def _try_another(self, window: Window, now: float) -> None:
+        if not self._upward:
+            shrink = 0.5 if window.retry_share > 0.1 else 0.75
+            self.value = max(1, int(self.value * shrink))
+        elif window.saturated and window.cpu_share < 0.88:
+            stride = self._stride if window.cpu_share < 0.2 else min(self._stride, 2)
+            self.value = min(self._ceiling, max(self.value + 1, int(self.value * stride)))
+        if self.value == self.settled:
+            self._turn(now)
+
+    def _turn(self, now: float) -> None:
+        self._upward = not self._upward
+        self._rest_until = now + self._rest
+        self._rest = min(2 * self._rest, _LONGEST_REST)
+
+
+class Tuner:
+    """Cuts a stage's finished jobs into windows for a Controller.
+
+    The stage counts as saturated when its `pressure` comes to `threshold` of the time.
+    """
+
+    def __init__(self, controller: Controller, meter: Meter, cores: int, threshold: float) -> None:
+        self.controller = controller
+        self._meter = meter
+        self._cores = cores
+        self._threshold = threshold
+        self._changed_at = 0.0
+        self._opened_at: float | None = None
+
+    def record(self, began: float, now: float, elements: int, pressure: float) -> int:
+        """Count one job, and return the concurrency to run at."""
+        controller = self.controller
+        if self._opened_at is None:
+            # Jobs that began before the last change say nothing about it.
+            if began >= self._changed_at:
+                self._open(now)
+            return controller.value
+        self._jobs += 1
+        self._elements += elements
+        self._pressure += pressure
+        seconds, value = now - self._opened_at, controller.value
+        if seconds < _WINDOW_SECONDS or self._jobs < max(value, 4) or not self._elements:
+            return value
+        window = Window(
+            rate=self._elements / seconds,
+            saturated=self._pressure >= self._threshold * seconds,
+            cpu_share=(self._meter.cpu_seconds - self._cpu) / seconds / self._cores,
+            retry_share=(self._meter.total_retries() - self._retries) / self._jobs,
+        )
+        controller.update(window, now)
+        if controller.value == value:
+            self._open(now)
+        else:
+            self._changed_at, self._opened_at = now, None
+        return controller.value
+
+    def _open(self, now: float) -> None:
+        self._opened_at = now
+        self._jobs = self._elements = 0
+        self._pressure = 0.0
+        self._cpu = self._meter.cpu_seconds
+        self._retries = self._meter.total_retries()

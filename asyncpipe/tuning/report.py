@@ -1,0 +1,134 @@
+"""What the meters of a run say: figures for each stage, and which one holds the rest back."""
+
+import dataclasses
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+from asyncpipe.core import machine
+from asyncpipe.core.engine import Engine
+from asyncpipe.core.meter import LANE, Meter
+from asyncpipe.tuning import rendering
+
+CONSUMER = "consumer"
+_SELDOM = 0.25  # A consumer that waits less than this share of its time is the slow part.
+
+
+@dataclasses.dataclass(frozen=True)
+class StageStats:
+    name: str
+    depth: int  # 0 on the main line, and more inside a lane or a branch.
+    elements: int
+    rate: float  # Elements a second.
+    busy: float  # Seconds of its own work, divided by its concurrency.
+    waiting: float  # Seconds that it waited for its input.
+    concurrency: int
+    buffered_bytes: int
+    retries: int
+    skipped: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Stats:
+    """Prints as a table, and shows as bars in a notebook."""
+
+    seconds: float
+    consumer_waiting: float
+    stages: list[StageStats]  # From the source to the consumer.
+    bottleneck: str  # A stage's name, or "consumer".
+    advice: str
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        return rendering.table(self.as_dict())
+
+    def _repr_html_(self) -> str:
+        return rendering.html(self.as_dict())
+
+
+def measure(engine: Engine) -> Stats:
+    now = engine.ended_at or perf_counter()
+    seconds = now - engine.started_at if engine.started_at else 0.0
+    consumer = engine.meter
+    waited = consumer.waited_on(now)
+    rows = [row for root in _children(consumer) for row in _rows(root, now, seconds, 0, 1.0)]
+    stages = [stats for _, stats in rows]
+    if not rows:
+        return Stats(seconds, waited, stages, CONSUMER, "Nothing has run yet.")
+    meter, slowest = max(rows, key=lambda row: row[1].busy)
+    if waited < _SELDOM * seconds or seconds - waited > slowest.busy:
+        advice = (
+            f"The bottleneck is the consumer, which waits for data {waited / seconds:.0%} of the "
+            "time: a faster pipeline would gain no more than that."
+        )
+        return Stats(seconds, waited, stages, CONSUMER, advice)
+    advice = f"The bottleneck is {slowest.name}, which {_diagnose(meter, slowest, seconds)}."
+    return Stats(seconds, waited, stages, slowest.name, advice)
+
+
+def _children(meter: Meter, *, lanes: bool = False) -> list[Meter]:
+    return [child for (slot, _), child in list(meter.children.items()) if (slot == LANE) == lanes]
+
+
+def _rows(
+    meter: Meter, now: float, seconds: float, depth: int, share: float
+) -> Iterator[tuple[Meter, StageStats]]:
+    """`share` scales the times of lanes, which overlap, to the wait that they caused together."""
+    inputs, lanes = _children(meter), _children(meter, lanes=True)
+    for source in inputs:
+        yield from _rows(source, now, seconds, depth + (len(inputs) > 1), share)
+    waits = [source.waited_on(now) for source in inputs]
+    waiting = sum(waits) if meter.kind == "concatenate" else max(waits, default=0.0)
+    # The next stage's wait is this one's doing, unless this one was waiting too.
+    own = max(0.0, meter.waited_on(now) - waiting)
+    in_lanes = sum(lane.waited_on(now) for lane in lanes)
+    for lane in lanes:
+        overlap = min(1.0, own / in_lanes) if in_lanes else 1.0
+        yield from _rows(lane, now, seconds, depth + 1, share * overlap)
+    busy = max(own - in_lanes, meter.busy_seconds) * share
+    yield meter, StageStats(
+        name=meter.name,
+        depth=depth,
+        elements=meter.elements,
+        rate=meter.elements / seconds if seconds else 0.0,
+        busy=min(busy, seconds),
+        waiting=min(waiting * share, seconds),
+        concurrency=meter.lanes or meter.concurrency,
+        buffered_bytes=meter.buffered,
+        retries=meter.retries,
+        skipped=meter.skipped,
+    )  # fmt: skip
+
+
+def _diagnose(meter: Meter, stage: StageStats, seconds: float) -> str:
+    cores, placement = machine.cores(), meter.placement
+    cores_used = meter.cpu_seconds / max(stage.busy, 1e-9)
+    if stage.retries > 0.1 * stage.elements and stage.retries > 3:
+        return (
+            f"retried {stage.retries} times: if the server is throttling, lower rate or concurrency"
+        )
+    if meter.kind.startswith("read_"):
+        return (
+            "reads and parses files: try a larger cycle_length in interleave, "
+            "its executor='process', or Storage(cache_dir=...)"
+        )
+    if meter.kind not in ("map", "random_map", "filter", "fetch"):
+        if meter.kind in ("from_iterable", "from_queue", "requests", "flat_map", "interleave"):
+            return "waits for elements: move slow work into a map, or read several sources with interleave"
+        return "is busy with its own work: give it fewer or smaller elements"
+    if placement == "loop":
+        return "runs on the event loop: try executor='thread' or executor='process'"
+    if placement == "thread" and cores_used > 0.6 and cores > 1:
+        if meter.peak_concurrency == 1:
+            return "computes on one thread: try executor='thread', or executor='process' for pure Python"
+        if cores_used < 1.2:
+            return "holds the GIL: try executor='process'"
+    if placement != "task" and cores_used > 0.6 * cores:
+        return f"keeps all {cores} cores busy: make it cheaper, cache() it, or use more machines"
+    if meter.tuned:
+        return (
+            f"gained nothing beyond {stage.concurrency} calls at once: speed up what they wait for"
+        )
+    return f"makes {stage.concurrency} call(s) at a time: try concurrency=asyncpipe.AUTOTUNE"
