@@ -1,6 +1,7 @@
 """The default transport. Importing this module takes a while, so it happens on a thread."""
 
 import asyncio
+import encodings.idna  # noqa: F401 (or the first connection would load it, on the loop)
 import functools
 import os
 import socket

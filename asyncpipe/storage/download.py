@@ -1,9 +1,9 @@
 """The one resumable reader: retries, resumption and version pinning for every remote back end."""
 
-import asyncio
 import logging
 import random
 import zlib
+from asyncio import sleep
 
 from asyncpipe.core.errors import StorageError
 from asyncpipe.core.meter import Meter
@@ -73,8 +73,8 @@ class Download:
             if span is not None and reply.start is not None:
                 await reply.body.aclose()
                 return await self.request(None, unless)
-            for _ in codings(reply.encoding):
-                reply = reply._replace(body=Inflated(file, reply))
+            for coding in codings(reply.encoding):
+                reply = reply._replace(body=Inflated(file, reply, coding))
             reply = reply._replace(stamp=reply.stamp._replace(size=None), ranged=False)
         stamp = reply.stamp
         if self.stamp is None:
@@ -195,7 +195,7 @@ class Cursor:
         self._failures = attempts
         self._download.meter.retries += 1
         logger.info("trying %s again in %.1f s: %s", shown(file), delay, str(fault))
-        await asyncio.sleep(delay)
+        await sleep(delay)
 
     async def aclose(self) -> None:
         if self._reply is not None:

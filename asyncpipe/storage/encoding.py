@@ -1,60 +1,53 @@
 """Undoes a Content-Encoding that the server applied although none was asked for."""
 
-import zlib
-
-from asyncpipe.core.errors import StorageError
+from asyncpipe.core.errors import FormatError, StorageError
 from asyncpipe.core.threads import off_loop
+from asyncpipe.formats.compression import Inflater
 from asyncpipe.storage.config import shown
 from asyncpipe.storage.reply import BLOCK, Reply, Transient
 
-_ZLIB = frozenset({"gzip", "x-gzip", "deflate"})
+_CODECS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "zlib", "zstd": "zstd"}
 # Any other word, such as "utf-8" or "aws-chunked", is a slip of the uploader's and changes nothing.
-_KNOWN = _ZLIB | {"br", "compress", "zstd"}
-_EITHER_HEADER = zlib.MAX_WBITS | 32
+_KNOWN = {*_CODECS, "br", "compress"}
 
 
 def codings(header: str) -> list[str]:
-    return [name for name in map(str.strip, header.lower().split(",")) if name in _KNOWN]
+    """The encodings that a header names, outermost first."""
+    return [name for name in map(str.strip, header.lower().split(",")) if name in _KNOWN][::-1]
 
 
 class Inflated:
-    """A body that inflates one block at a time, however much its input would give."""
+    """A body that inflates a piece at a time, however much its input would give."""
 
-    def __init__(self, file: str, reply: Reply) -> None:
+    def __init__(self, file: str, reply: Reply, coding: str) -> None:
         self._file = file
         self._reply = reply
-        self._decoder = zlib.decompressobj(_EITHER_HEADER)
-        self._input = b""
-        self._inside = False  # A member has begun and not ended.
+        self._coding = coding
+        self._inflater = Inflater(_CODECS.get(coding, ""))
+        self._piece = b""
+        self._given = 0
 
     async def read(self) -> bytes:
-        if not _ZLIB.issuperset(codings(self._reply.encoding)):
-            raise self._damaged("only gzip and deflate are understood")
-        while True:
-            data = self._input or await self._reply.body.read()
-            if not data and not self._inside:
-                return b""
-            if block := await off_loop(self._inflate, data):
-                return block
-            if not data and self._inside:
-                reason = "the compressed body is cut short"
-                raise self._damaged(reason) if self._reply.framed else Transient(reason)
-
-    def _inflate(self, data: bytes) -> bytes:
-        decoder = self._decoder
+        if self._coding not in _CODECS:
+            raise self._unreadable("only gzip, deflate and zstd are understood")
+        inflater, ended = self._inflater, False
         try:
-            block = decoder.decompress(data, BLOCK)
-        except zlib.error as error:
-            raise self._damaged(str(error)) from None
-        self._inside = not decoder.eof
-        self._input = decoder.unused_data if decoder.eof else decoder.unconsumed_tail
-        if decoder.eof:
-            self._decoder = zlib.decompressobj(_EITHER_HEADER)
-        return block
+            while self._given >= len(self._piece):
+                if inflater.hungry:
+                    inflater.feed(data := await self._reply.body.read())
+                    if ended := not data:
+                        inflater.finish()
+                        return b""
+                self._piece, self._given = await off_loop(inflater.inflate), 0
+        except FormatError as error:
+            if ended and not self._reply.framed:
+                raise Transient(str(error)) from None
+            raise self._unreadable(str(error)) from None
+        self._given += BLOCK
+        return self._piece[self._given - BLOCK : self._given]
 
-    def _damaged(self, reason: str) -> StorageError:
-        encoding = self._reply.encoding
-        return StorageError(f"{shown(self._file)} came with Content-Encoding {encoding}: {reason}")
+    def _unreadable(self, reason: str) -> StorageError:
+        return StorageError(f"{shown(self._file)} has Content-Encoding {self._coding}: {reason}")
 
     async def aclose(self) -> None:
         await self._reply.body.aclose()

@@ -34,7 +34,7 @@ def matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
 
 
 def expand_braces(pattern: str, depth: int = 0) -> list[str]:
-    """`a{1..3}`, `a{08..10}`, `a{0..9..3}` and `a{x,y}` as a shell reads them. Other braces stay."""
+    """`a{1..3}`, `a{08..10}`, `a{0..9..3}` and `a{x,y}` as in a shell. Other braces stay."""
     if "{" not in pattern:
         return [pattern]
     if depth > _DEEPEST:
