@@ -38,7 +38,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """Its fields have been through the checks below."""
+    """The steps of `decode_images`. Floats are pixels in 0..1, less `mean`, over `std`."""
 
     size: Size
     crop: str | None
@@ -51,6 +51,44 @@ class Recipe:
     std: tuple[float, ...]
     layout: str
     dtype: str
+
+    @classmethod
+    def checked(
+        cls,
+        size: Any,
+        *,
+        crop: str | None = None,
+        fraction: float = 1.0,
+        scale: Bounds = SCALE,
+        ratio: Bounds = RATIO,
+        flip: bool = False,
+        brightness: float = 0.0,
+        mean: Channels | None = None,
+        std: Channels | None = None,
+        layout: str = "HWC",
+        dtype: Any = None,
+    ) -> Recipe:
+        normalizes = mean is not None or std is not None
+        recipe = cls(
+            check_size(size),
+            checks.choice("crop", crop, None, "center", "random"),
+            check_share("fraction", fraction),
+            *check_bounds(scale, ratio),
+            checks.flag("flip", flip),
+            check_share("brightness", brightness, zero=True),
+            check_channels("mean", 0 if mean is None else mean),
+            check_channels("std", 1 if std is None else std),
+            checks.choice("layout", layout, "HWC", "CHW"),
+            checks.choice("dtype", dtype, None, "uint8", "float16", "float32")
+            or ("float32" if normalizes else "uint8"),
+        )
+        if normalizes and recipe.dtype == "uint8":
+            raise ArgumentError("mean and std give floats: use dtype='float32' or 'float16'")
+        if crop != "center" and recipe.fraction != 1:
+            raise ArgumentError("fraction needs crop='center'")
+        if crop != "random" and (recipe.scale, recipe.ratio) != (SCALE, RATIO):
+            raise ArgumentError("scale and ratio need crop='random'")
+        return recipe
 
     @property
     def is_random(self) -> bool:

@@ -1,0 +1,1 @@
+"""Pinned buffers, the copy to the device, and image decoding there. CuPy loads on first use."""

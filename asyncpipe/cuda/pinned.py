@@ -1,0 +1,109 @@
+"""A bounded ring of page-locked host buffers, which the GPU reads at the speed of the link."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from asyncpipe.core import machine, threads
+from asyncpipe.core.arrays import ArrayPool
+from asyncpipe.cuda.leaves import holds_numbers
+from asyncpipe.executors.crew import Crew
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+_SMALLEST = 1 << 16  # The driver stages smaller copies itself, as quickly.
+_PIECE = 4 << 20
+_MOST_COPY_THREADS = 8
+
+
+class _Full(Exception):
+    """The ring may not pin a block of this size."""
+
+
+class Ring:
+    """Holds at most `limit` bytes from `pin(size)`, and gives ordinary memory beyond that.
+
+    It never waits for a buffer, because their holder may be the stage that would be waiting.
+    """
+
+    def __init__(self, pin: Callable[[int], Any], limit: int) -> None:
+        self._pin = pin
+        self._limit = limit
+        self._sizes: dict[int, int] = {}  # Of each live block, by address.
+        self._lock = threading.Lock()
+        self._pinned = ArrayPool(self._block, _SMALLEST)
+        self._pageable = ArrayPool()
+        self._crew = Crew(min(machine.cores(), _MOST_COPY_THREADS))
+
+    @property
+    def size(self) -> int:
+        return sum(self._sizes.copy().values())
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        if holds_numbers(np.dtype(dtype)):
+            with contextlib.suppress(_Full):
+                return self._pinned.empty(shape, dtype)
+        return self._pageable.empty(shape, dtype)
+
+    def holds(self, array: NDArray[Any]) -> bool:
+        address = array.ctypes.data
+        return any(0 <= address - start < size for start, size in self._sizes.copy().items())
+
+    def stage(self, array: NDArray[Any]) -> NDArray[Any]:
+        """The array as a copy to the device needs it: contiguous, native, and pinned if it pays."""
+        dtype = array.dtype.newbyteorder("=")
+        if array.nbytes < _SMALLEST or self.holds(array):
+            return np.asarray(array, dtype, order="C")
+        staged = self.empty(array.shape, dtype)
+        if array.flags.c_contiguous and array.dtype.isnative and not self.holds(staged):
+            return array
+        # One thread copies at a tenth of the link's speed.
+        flat = array.flags.c_contiguous
+        source, target = (np.ravel(array), staged.ravel()) if flat else (array, staged)
+        count = min(len(source), array.nbytes // _PIECE + 1)
+        sources, targets = np.array_split(source, count), np.array_split(target, count)
+        self._crew.map(lambda index: np.copyto(targets[index], sources[index]), count)
+        return staged
+
+    def _block(self, wanted: int) -> Any:
+        # Pinning is slow, so a little room to spare lets growing shapes share a block.
+        step = 1 << (wanted.bit_length() - 3)
+        size = -(-wanted // step) * step
+        with self._lock:
+            if self.size + size > self._limit >= size:
+                self._drop_misfits(wanted)
+            if self.size + size > self._limit:
+                raise _Full
+            memory = self._pin(size)
+            address = np.frombuffer(memory, np.uint8).ctypes.data
+            self._sizes[address] = size
+        # Only the finalizer owns the memory, so that it decides where that is freed.
+        block = (ctypes.c_byte * size).from_address(address)
+        weakref.finalize(block, _unpin, self._sizes, address, [memory]).atexit = False
+        return block
+
+    def _drop_misfits(self, wanted: int) -> None:
+        """The shapes have changed if no block would do, in use or not."""
+        if not any(wanted <= size <= 2 * wanted for size in self._sizes.copy().values()):
+            stale, self._pinned = self._pinned, ArrayPool(self._block, _SMALLEST)
+            stale.close()
+
+    def close(self) -> None:
+        self._limit = 0
+        for part in self._crew, self._pinned, self._pageable:
+            part.close()
+
+
+def _unpin(sizes: dict[int, int], address: int, memory: list[Any]) -> None:
+    del sizes[address]
+    # Freeing waits for all the GPU's work, and the last view often dies on the loop.
+    with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+        threads.start(memory.clear)
