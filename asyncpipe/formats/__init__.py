@@ -1,0 +1,1 @@
+"""Bytes to records, one format a file, with no I/O of their own."""

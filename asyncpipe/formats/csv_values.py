@@ -1,0 +1,190 @@
+"""Cells to numbers, truth values and dates, however a spreadsheet spelled them.
+
+A spelling with two readings is settled by an option or by the first rows, or else refused.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from datetime import date, datetime, time
+from decimal import Decimal, InvalidOperation
+from typing import Any, NamedTuple
+
+_TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
+_TRUTHS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
+_SPACES = " \u00a0\u202f'\u2019"  # Between thousands.
+_GROUPED = {
+    point: re.compile(
+        rf"[-+]?(?:[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+|\d*)(?:[{point}]\d*)?(?:[eE][-+]?\d+)?"
+    )
+    for point, group in (".,", ",.")
+}
+_PLAIN = {
+    point: str.maketrans(point, ".", group + _SPACES) for point, group in (".,", ",.")
+}  # fmt: skip
+_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_ROUNDED_FROM = 10**11  # Spreadsheets save longer integers with an exponent and few digits.
+
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {
+    name[:size]: number for number, name in enumerate(_MONTHS.split(), 1) for size in (3, 4, 9)
+}
+_DATE = re.compile(r"(\d{1,4}|[a-z]+)[-/., ]+(\d{1,2}|[a-z]+)[-/., ]+(\d{1,4})(?:[t, ]+(.+))?")
+_CLOCK = re.compile(r"(\d{1,2})(:[^ap]+?) ?(?:([ap])m)?")
+
+
+class Spelling(NamedTuple):
+    """None where the file has not shown its habit."""
+
+    decimal: str | None
+    day_first: bool | None
+
+    def learn(self, numbers: Iterable[str], dates: Iterable[str]) -> "Spelling":
+        """Fills the gaps from cells that have only one reading."""
+        marks = [_only(_GROUPED, _is_number, cell.strip()) for cell in numbers]
+        orders = [_only((True, False), _is_date, cell) for cell in dates]
+        decimal = self.decimal or next(filter(None, marks), None)
+        known = (order for order in (self.day_first, *orders) if order is not None)
+        return Spelling(decimal, next(known, None))
+
+
+def _only(choices: Iterable[Any], works: Callable[[str, Any], bool], cell: str) -> Any:
+    working = [choice for choice in choices if works(cell, choice)]
+    return working[0] if len(working) == 1 else None
+
+
+def _is_number(cell: str, decimal: str) -> bool:
+    return bool(_GROUPED[decimal].fullmatch(cell))
+
+
+def _is_date(cell: str, day_first: bool) -> bool:
+    try:
+        return bool(_datetime(cell.strip(), Spelling(None, day_first)))
+    except ValueError:
+        return False
+
+
+def _decimal(text: str, spelling: Spelling) -> Decimal:
+    point = spelling.decimal or "."
+    if spelling.decimal is None and "," in text and _EITHER.fullmatch(text):
+        raise ValueError(_TWO_NUMBERS)
+    if _GROUPED[point].fullmatch(text):
+        text = text.translate(_PLAIN[point])
+    elif _GROUPED[other := "," if point == "." else "."].fullmatch(text):
+        raise ValueError(f"has {other!r} as its decimal mark. If all do, pass decimal={other!r}")
+    try:
+        return Decimal(text)
+    except InvalidOperation:
+        raise ValueError(f"is not a number. {_OWN_WAY}") from None
+
+
+def _float(text: str, spelling: Spelling) -> float:
+    return float(_decimal(text, spelling))
+
+
+def _int(text: str, spelling: Spelling) -> int:
+    if spelling.decimal is None and _EITHER.fullmatch(text):
+        raise ValueError(_TWO_NUMBERS)
+    number = _decimal(text, spelling)
+    if not number.is_finite() or number != number.to_integral_value():
+        raise ValueError("is not a whole number. Read the column as float")
+    if "e" in text.lower() and not -_ROUNDED_FROM < number < _ROUNDED_FROM:
+        raise ValueError("may have lost digits in a spreadsheet. Save the column as text")
+    return int(number)
+
+
+def _bool(text: str, spelling: Spelling) -> bool:
+    if (truth := _TRUTHS.get(text.lower())) is None:
+        raise ValueError(f"is none of true, false, yes, no, 1 and 0. {_OWN_WAY}")
+    return truth
+
+
+def _datetime(text: str, spelling: Spelling) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        found = _DATE.fullmatch(text.lower())
+    if found is None or 4 not in (len(found[1]) * found[1].isdigit(), len(found[3])):
+        serial = " It may be a spreadsheet's day count: format the column as dates."
+        raise ValueError(
+            f"is not a date with a four-digit year.{serial * text[:5].isdigit()} {_OWN_WAY}"
+        )
+    day, month, year, clock = found.groups()
+    if len(year) != 4:
+        day, year = year, day
+    elif day.isalpha():
+        day, month = month, day
+    elif month.isdigit():
+        day_first = spelling.day_first
+        if day_first is None and (found.string[len(day)] == "." or int(day) > 12):
+            day_first = True
+        if day_first is None and 12 >= int(month) != int(day):
+            raise ValueError("may have the day or the month first. Pass day_first=True or False")
+        if not day_first:
+            day, month = month, day
+    try:
+        when = date(int(year), _MONTH_NUMBERS.get(month) or int(month), int(day))
+        return datetime.combine(when, _time(clock) if clock else time())
+    except ValueError:
+        raise ValueError(
+            f"is not a date, or has day and month in another order. {_OWN_WAY}"
+        ) from None
+
+
+def _time(text: str) -> time:
+    found = _CLOCK.fullmatch(text)
+    if found is None:
+        raise ValueError(text)
+    hour = int(found[1]) if not found[3] else int(found[1]) % 12 + 12 * (found[3] == "p")
+    return time.fromisoformat(f"{hour:02}{found[2].upper()}")
+
+
+def _date(text: str, spelling: Spelling) -> date:
+    moment = _datetime(text, spelling)
+    if moment.time() != time():
+        raise ValueError("has a time of day. Read the column as datetime")
+    return moment.date()
+
+
+_TWO_NUMBERS = "may have a decimal mark or a thousands separator. Pass decimal='.' or decimal=','"
+_OWN_WAY = "To read such cells your own way, give types= a function for the column"
+
+NUMBERS: dict[Any, Callable[[str, Spelling], Any]] = {int: _int, float: _float, Decimal: _decimal}
+DATES: dict[Any, Callable[[str, Spelling], Any]] = {date: _date, datetime: _datetime}
+KNOWN = {**NUMBERS, **DATES, bool: _bool}
+_QUICK: dict[Any, Callable[[str], Any]] = {
+    int: int,
+    float: float,
+    bool: {
+        spelled: v for k, v in _TRUTHS.items() for spelled in (k, k.upper(), k.title())
+    }.__getitem__,
+    date: date.fromisoformat,
+    datetime: datetime.fromisoformat,
+}
+
+
+def convert(
+    cells: list[str], kind: Callable[[str], Any], spelling: Spelling
+) -> tuple[list[Any], dict[int, Exception]]:
+    """A column's values, and the errors by row. An empty cell of a known type is None."""
+    careful = KNOWN.get(kind)
+    quick = None if kind is float and spelling.decimal == "," else _QUICK.get(kind)
+    values: list[Any] = []
+    errors: dict[int, Exception] = {}
+    while len(values) < len(cells):
+        todo = map(cells.__getitem__, range(len(values), len(cells))) if values else cells
+        if quick is not None:
+            try:
+                values.extend(map(quick, todo))  # What it has appended stays if it fails.
+                break
+            except (ValueError, KeyError):
+                pass
+        cell = cells[len(values)]
+        try:
+            if careful is None:
+                values.append(kind(cell))
+            else:
+                values.append(careful(text, spelling) if (text := cell.strip()) else None)
+        except Exception as error:
+            errors[len(values)] = error
+            values.append(None)
+    return values, errors

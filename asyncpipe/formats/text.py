@@ -1,0 +1,131 @@
+"""Lines of text, and what every text format shares."""
+
+import codecs
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncpipe.core.errors import ArgumentError, FormatError
+from asyncpipe.formats.base import Fault, Format, Parse, Position, Records, Source, sift
+
+LF, CR = b"\n\r"
+BLANK = object()  # Stands for a line that holds no record.
+
+Offsets = NDArray[np.intp]
+
+# What cannot be decoded becomes a byte that is not UTF-8, so the parser finds it on its line.
+codecs.register_error("asyncpipe.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+
+
+def transcoder(encoding: str) -> Callable[[bytes, bool], bytes]:
+    """A function of `(block, final)` that gives the same text as UTF-8."""
+    decode = codecs.getincrementaldecoder(encoding)("asyncpipe.mark").decode
+
+    def transcode(block: bytes, final: bool) -> bytes:
+        try:
+            return decode(block, final).encode(errors="surrogateescape")
+        except UnicodeError as error:  # Such as UTF-16 with no byte-order mark.
+            raise FormatError(f"this is not {encoding} text ({error})") from None
+
+    return transcode
+
+
+class Text(Format):
+    def __init__(self, encoding: str) -> None:
+        try:
+            "".encode(encoding)
+        except (LookupError, TypeError):
+            raise ArgumentError(
+                f"encoding must name a text encoding, such as 'cp1252', not {encoding!r}"
+            ) from None
+        self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"encoding": self.encoding}
+
+    @property
+    def undecodable(self) -> str:
+        return (
+            f"this is not {self.encoding} text. If the file has another encoding, name it: Windows "
+            "programs often save with encoding='cp1252' or encoding='utf-16'"
+        )
+
+
+class Lines(Text):
+    """A record for each line. A subclass says what a line means."""
+
+    kind = "read_lines"
+
+    def one(self, line: str) -> Any:
+        """The record of a line, or BLANK; a ValueError gives the cause of a fault."""
+        return line
+
+    def many(self, data: memoryview, ends: Offsets) -> tuple[list[Any], Offsets | None] | None:
+        """The records of whole lines and, unless all have one, which lines; None if in doubt."""
+        text = str(data, "utf-8")
+        lines = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")
+        lines.pop()
+        return lines, None
+
+    def parse(self, source: Source, start: Position, url: str) -> Parse[None]:
+        yield from source.resume(start)
+        line = start.line
+        while (yield from source.fill()):
+            line += 1
+            yield from self._across_blocks(source, line)
+            ends = np.flatnonzero(np.frombuffer(source.view, np.uint8) == LF) + 1
+            if ends.size:
+                yield from self._within_block(source, ends, line)
+                source.advance(int(ends[-1]))
+                line += ends.size
+
+    def _across_blocks(self, source: Source, line: int) -> Parse[None]:
+        offset = source.offset
+        raw = yield from source.take_line()
+        if raw is None:
+            yield Fault(source.too_large("the line"), offset, line)
+            yield from source.skip_line()
+            return
+        if offset == 0:
+            raw = raw.removeprefix(codecs.BOM_UTF8)
+            if not raw.endswith(b"\n") and b"\r" in raw.rstrip(b"\r"):
+                cause = "its lines end with CR alone, as on an old Mac. Save it with LF or CRLF"
+                yield Fault(cause, offset, line, raw)
+                return
+        if raw and (record := self._record(raw, offset, line)) is not BLANK:
+            yield record if type(record) is Fault else Records([record], [source.offset], [line])
+
+    def _within_block(self, source: Source, ends: Offsets, line: int) -> Iterator[Records | Fault]:
+        data, base = source.view[: ends[-1]], source.offset
+        try:
+            parsed = self.many(data, ends)
+        except (ValueError, RecursionError):
+            parsed = None
+        if parsed is not None:
+            items, kept = parsed
+            if kept is None:
+                yield Records(items, ends + base, range(line + 1, line + 1 + len(items)))
+            elif items:
+                yield Records(items, ends[kept] + base, kept + (line + 1))
+            return
+        raw, stops = bytes(data), ends.tolist()
+        items = [
+            self._record(raw[begin:stop], base + begin, number)
+            for number, (begin, stop) in enumerate(zip([0, *stops], stops, strict=False), line + 1)
+        ]
+        kept = np.flatnonzero([item is not BLANK for item in items])
+        items = [item for item in items if item is not BLANK]
+        yield from sift(items, ends[kept] + base, kept + (line + 1))
+
+    def _record(self, raw: bytes, offset: int, line: int) -> Any:
+        if raw.endswith(b"\n"):
+            raw = raw[: -2 if raw.endswith(b"\r\n") else -1]
+        try:
+            return self.one(raw.decode())
+        except UnicodeDecodeError:
+            return Fault(self.undecodable, offset, line, raw)
+        except ValueError as error:
+            return Fault(str(error), offset, line, raw)

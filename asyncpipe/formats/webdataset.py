@@ -1,0 +1,169 @@
+"""WebDataset: a tar archive in which neighbouring files with one key make a sample."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from asyncpipe.core.errors import FormatError
+from asyncpipe.formats import tar
+from asyncpipe.formats.base import BULK_BELOW, Fault, Format, Parse, Position, Records, Source, sift
+
+_CUT = "the archive stops before its end marker, so the file was cut short"
+_ZEROS = bytes(tar.BLOCK)
+_MOST_METADATA = 1 << 20
+
+
+class WebDataset(Format):
+    kind = "read_webdataset"
+
+    def parse(self, source: Source, start: Position, url: str) -> Parse[None]:
+        yield from source.resume(start)
+        samples = _Samples(source, url)
+        count, odd = 0, 0
+        try:
+            while True:
+                small = source.offset - start.offset <= count * BULK_BELOW
+                # An archive whose headers never suit the scan is not scanned at every member.
+                if small and odd < 4 and samples.next_size is None and len(source.view) > 8192:
+                    members = tar.scan(source.view, source.offset)
+                    odd = 0 if members else odd + 1
+                    if members:
+                        count += len(members.names)
+                        yield from samples.add(members)
+                        source.advance(samples.offset - source.offset)
+                header = yield from source.take(tar.BLOCK)
+                if header == _ZEROS:
+                    break
+                count += 1
+                odd *= count % 256 > 0
+                yield from _read_member(source, header, samples)
+            yield from _read_padding(source)
+            yield from samples.finish()
+        except FormatError as error:
+            yield Fault(str(error), samples.offset, last=True)
+
+
+def _read_member(source: Source, header: bytes, samples: "_Samples") -> Parse[None]:
+    if len(header) < tar.BLOCK:
+        raise FormatError(_CUT)
+    name, kind, size = tar.read_header(header)
+    if kind in tar.FILES and samples.next_size is not None:
+        size, samples.next_size = samples.next_size, None
+    end = source.offset + tar.padded(size)
+    if kind in (tar.PAX, tar.LONG_NAME) and size > _MOST_METADATA:
+        raise FormatError(f"an extended header claims {size:,} bytes")
+    if kind in (tar.PAX, tar.LONG_NAME) or size <= source.limit:
+        content = yield from source.take(size)
+        yield from source.skip_to(end)
+        if source.offset == end:
+            yield from samples.add(tar.Members([name], [kind], [content], [end]))
+    else:
+        yield from samples.add(tar.Members([name], [kind], [b""], [end]), unread=size)
+        yield from source.skip_to(end)
+    if source.offset < end:
+        raise FormatError(f"the archive stops inside {name!r}, so the file was cut short")
+
+
+def _read_padding(source: Source) -> Parse[None]:
+    while (yield from source.fill()):
+        if bytes(source.view).count(0) < len(source.view):
+            raise FormatError(
+                "more data follows a block of zeros. A header was wiped, or archives were joined "
+                "with cat, which needs `tar --concatenate`"
+            )
+        source.advance(len(source.view))
+
+
+class _Samples:
+    """Groups members. A sample is complete only once another key, or the end, has been seen."""
+
+    def __init__(self, source: Source, url: str) -> None:
+        self.offset = source.offset  # Of the next member.
+        self.next_size: int | None = None
+        self._source = source
+        self._url = url
+        self._next_name: str | None = None
+        self._next_sparse = False
+        self._key: str | None = None
+        self._sample: dict[str, Any] | None = None  # None also while a bad one is passed over.
+        self._room = 0
+        self._end = 0
+
+    def add(self, members: tar.Members, unread: int = 0) -> Iterator[Records | Fault]:
+        """Takes all members, or those up to one that changes the size of the next.
+
+        `unread` is the size of a lone member that was too large to read.
+        """
+        done: list[Any] = []
+        ends: list[int] = []
+        key, sample, room, end, stop = self._key, self._sample, self._room, self._end, self.offset
+        url, limit, usual = self._url, self._source.limit - unread, tar.FILE
+        amended, faulty, damage = self._amended, False, None
+        for name, kind, content, past in zip(*members, strict=True):
+            begin, stop, sparse = stop, past, False
+            if kind != usual or amended:
+                try:
+                    name, sparse = self._amend(name, kind, content)
+                except FormatError as error:
+                    damage, stop = error, begin
+                    break
+                if self.next_size is not None:
+                    break
+                amended = self._amended
+            base = name.rfind("/") + 1
+            dot = name.find(".", base)
+            if dot <= base:  # No suffix, or hidden, as the ._ files of macOS are.
+                continue
+            if (stem := name[:dot]) != key:
+                if sample is not None:
+                    done.append(sample)
+                    ends.append(end)
+                key, room = stem, limit
+                sample = {"__key__": stem, "__url__": url}
+            elif sample is None:
+                continue
+            elif unread:
+                room = -1
+            field = name[dot + 1 :].lower()
+            room -= len(content)
+            if field in sample or room < 0 or sparse:
+                done.append(Fault(self._cause(name, room, sparse), begin, record=sample))
+                ends.append(past)
+                sample, faulty = None, True
+            else:
+                sample[field] = content
+                end = past
+        self._key, self._sample, self._room, self._end, self.offset = key, sample, room, end, stop
+        if faulty:
+            yield from sift(done, ends)
+        elif done:
+            yield Records(done, ends)
+        if damage is not None:
+            raise damage
+
+    def finish(self) -> Iterator[Records]:
+        if self._sample is not None:
+            yield Records([self._sample], [self._end])
+
+    @property
+    def _amended(self) -> bool:
+        return self._next_name is not None or self._next_sparse
+
+    def _amend(self, name: str, kind: int, content: bytes) -> tuple[str, bool]:
+        """A member's full name, or "" if it is no file, and whether it is sparse."""
+        if kind == tar.PAX:
+            self._next_name, self.next_size, self._next_sparse = tar.read_pax(content)
+        elif kind == tar.LONG_NAME:
+            self._next_name = tar.decode_name(content)
+        elif kind in tar.FILES or kind in tar.NO_CONTENT or kind == tar.SPARSE:
+            name, sparse = self._next_name or name, self._next_sparse or kind == tar.SPARSE
+            self._next_name, self.next_size, self._next_sparse = None, None, False
+            if kind not in tar.NO_CONTENT:
+                return name, sparse
+        return "", False
+
+    def _cause(self, name: str, room: int, sparse: bool) -> str:
+        if sparse:
+            return f"{name!r} is stored as a sparse file. Write the archive without --sparse"
+        if room < 0:
+            return self._source.too_large(f"the sample with {name!r}")
+        return f"{name!r} gives its sample a field that it already has"

@@ -1,0 +1,216 @@
+"""The readers: pipelines of the records in files.
+
+Each takes what `list_files` takes, reads one file after another, and fits `interleave` as it is.
+A format's module is imported when its reader is first called, which keeps `import asyncpipe` light.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, overload
+
+from asyncpipe.core import checks
+from asyncpipe.core.errors import ArgumentError, ArgumentTypeError, require
+from asyncpipe.core.faults import OnError
+from asyncpipe.formats.base import MAX_RECORD_SIZE, Format
+from asyncpipe.formats.example import parse_example
+from asyncpipe.formats.features import Feature, Features
+from asyncpipe.formats.rows import column_names
+from asyncpipe.formats.text import Lines
+from asyncpipe.pipeline import Pipeline
+from asyncpipe.stages.files import Files, ListFiles
+from asyncpipe.stages.reading import FileNode, ReadFiles, ReadStream
+from asyncpipe.storage.config import File, Storage
+
+__all__ = [
+    "Feature",
+    "parse_example",
+    "read_csv",
+    "read_jsonl",
+    "read_lines",
+    "read_parquet",
+    "read_tfrecord",
+    "read_webdataset",
+]
+
+
+def read_lines(
+    files: Files,
+    *,
+    storage: Storage | None = None,
+    on_error: OnError = "raise",
+    encoding: str = "utf-8",
+    max_record_size: int = MAX_RECORD_SIZE,
+) -> Pipeline[str]:
+    """Each line of text as it stands, without its LF or CRLF. Blank lines are kept.
+
+        ap.read_lines("logs/*.txt.gz").filter(str.strip)
+
+    Like every stream format, it may be compressed with gzip, zstd, bz2 or xz.
+    """
+    return _stream(files, storage, on_error, max_record_size, Lines(encoding))
+
+
+def read_jsonl(
+    files: Files,
+    *,
+    storage: Storage | None = None,
+    on_error: OnError = "raise",
+    encoding: str = "utf-8",
+    max_record_size: int = MAX_RECORD_SIZE,
+) -> Pipeline[Any]:
+    """The JSON value on each line. Blank lines are passed over.
+
+    ap.read_jsonl("s3://corpus/web/*.jsonl.zst", on_error="skip")
+    """
+    from asyncpipe.formats.jsonl import JsonLines
+
+    return _stream(files, storage, on_error, max_record_size, JsonLines(encoding))
+
+
+def read_csv(
+    files: Files,
+    *,
+    storage: Storage | None = None,
+    on_error: OnError = "raise",
+    types: Mapping[str, Callable[[str], Any]] | None = None,
+    columns: Sequence[str] | None = None,
+    names: Sequence[str] | None = None,
+    delimiter: str | None = None,
+    quoted: bool = True,
+    skip_lines: int | None = None,
+    decimal: Literal[".", ","] | None = None,
+    day_first: bool | None = None,
+    encoding: str = "utf-8",
+    max_record_size: int = MAX_RECORD_SIZE,
+) -> Pipeline[dict[str, Any]]:
+    """A dict for each row, keyed by the header. Values are strings unless `types` says otherwise.
+
+        ap.read_csv("sales.csv", types={"price": float, "day": datetime.date})
+
+    Args:
+        types: for some columns `int`, `float`, `Decimal`, `bool`, `date` or `datetime`, which
+            read an empty cell as None, or any function of the cell's text.
+        columns: the columns to keep. Here and in `types`, letter case need not match the file's.
+        names: the names of all columns, for a file with no header.
+        delimiter: by default a comma, semicolon, tab or bar, whichever the first rows show.
+        quoted: False if quotes are plain text, as in many tab-separated files.
+        skip_lines: how many lines stand above the table. By default a plain title is recognised.
+        decimal: the decimal mark, if the first rows leave it open.
+        day_first: whether 01/02/2024 is in February, if the first rows leave it open.
+    """
+    from asyncpipe.formats.csv import Csv
+
+    form = Csv(
+        types=types, columns=columns, names=names, delimiter=delimiter, quoted=quoted,
+        skip_lines=skip_lines, decimal=decimal, day_first=day_first, encoding=encoding,
+    )  # fmt: skip
+    return _stream(files, storage, on_error, max_record_size, form)
+
+
+@overload
+def read_tfrecord(
+    files: Files,
+    *,
+    storage: Storage | None = None,
+    on_error: OnError = "raise",
+    features: None = None,
+    max_record_size: int = MAX_RECORD_SIZE,
+) -> Pipeline[bytes]: ...
+
+
+@overload
+def read_tfrecord(
+    files: Files,
+    *,
+    storage: Storage | None = None,
+    on_error: OnError = "raise",
+    features: Features,
+    max_record_size: int = MAX_RECORD_SIZE,
+) -> Pipeline[dict[str, Any]]: ...
+
+
+def read_tfrecord(
+    files: Files,
+    *,
+    storage: Storage | None = None,
+    on_error: OnError = "raise",
+    features: Features | None = None,
+    max_record_size: int = MAX_RECORD_SIZE,
+) -> Pipeline[Any]:
+    """The bytes of each record or, with `features`, a dict from each `tf.train.Example`.
+
+        ap.read_tfrecord(files, features={"label": int, "v": ap.Feature(np.float32, shape=(3,))})
+
+    `features` parses a block at a time, so it is much faster than mapping `parse_example`.
+    """
+    from asyncpipe.formats.tfrecord import TFRecord
+
+    return _stream(files, storage, on_error, max_record_size, TFRecord(features))
+
+
+def read_webdataset(
+    files: Files,
+    *,
+    storage: Storage | None = None,
+    on_error: OnError = "raise",
+    max_record_size: int = MAX_RECORD_SIZE,
+) -> Pipeline[dict[str, Any]]:
+    """The samples in tar shards: `__key__`, `__url__`, and each member's bytes under its suffix.
+
+    ap.list_files("train-{000..127}.tar").interleave(ap.read_webdataset, cycle_length=8)
+    """
+    from asyncpipe.formats.webdataset import WebDataset
+
+    return _stream(files, storage, on_error, max_record_size, WebDataset())
+
+
+def read_parquet(
+    files: Files,
+    *,
+    storage: Storage | None = None,
+    on_error: OnError = "raise",
+    columns: Sequence[str] | None = None,
+    batch_size: int | None = None,
+    shard: tuple[int, int] | None = None,
+) -> Pipeline[dict[str, Any]]:
+    """A dict for each row. Needs the `arrow` extra.
+
+        ap.read_parquet("s3://corpus/*.parquet", columns=["text"], shard=(world_size, rank))
+
+    Args:
+        columns: the columns to read; no others are downloaded.
+        batch_size: give dicts of columns instead, with this many rows or what is left of a row
+            group. Numbers are NumPy arrays.
+        shard: `(num_shards, index)`, to download and read only every n-th row group.
+    """
+    require("pyarrow.parquet", "arrow")
+    from asyncpipe.stages.parquet import ReadParquet
+
+    if batch_size is not None:
+        batch_size = checks.integer("batch_size", batch_size)
+    if shard is not None:
+        if not isinstance(shard, tuple | list) or len(shard) != 2:
+            raise ArgumentTypeError(f"shard must be a pair (num_shards, index), not {shard!r}")
+        shard = checks.integer("num_shards", shard[0]), checks.integer("index", shard[1], 0)
+        if shard[1] >= shard[0]:
+            raise ArgumentError(f"in shard=(num_shards, index), {shard} needs a lower index")
+    columns, on_error = column_names("columns", columns), checks.on_error(on_error)
+    return _read(files, storage, partial(ReadParquet, columns, batch_size, shard, on_error))
+
+
+def _stream(
+    files: Files, storage: Storage | None, on_error: OnError, limit: int, form: Format
+) -> Pipeline[Any]:
+    limit = checks.integer("max_record_size", limit)
+    return _read(files, storage, partial(ReadStream, form, limit, checks.on_error(on_error)))
+
+
+def _read(
+    files: Files, storage: Storage | None, read: Callable[[File, int], FileNode]
+) -> Pipeline[Any]:
+    listed = ListFiles(files, storage)
+    if listed.known is not None and len(listed.known) == 1:
+        return Pipeline(read(listed.known[0], 0))
+    return Pipeline(ReadFiles(listed, read))
