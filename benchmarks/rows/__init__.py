@@ -1,0 +1,7 @@
+"""The workloads, in the order in which they run."""
+
+_NAMES = (
+    "chain", "threads", "tasks", "gil", "big", "arrays", "jpeg", "files", "get", "tar",
+    "tfrecord", "tables", "lanes", "serve", "everywhere",
+)  # fmt: skip
+MODULES = [f"{__name__}.{name}" for name in _NAMES]
