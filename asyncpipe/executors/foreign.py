@@ -4,21 +4,22 @@ import contextvars
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+from asyncpipe.core.node import Node
 from asyncpipe.executors.job import Job
 from asyncpipe.executors.processes.failures import Homebound
 from asyncpipe.executors.processes.outcomes import (
     absorb,
+    give_up,
     one_by_one,
     outcome_of,
     stand_in,
     transmit,
 )
 from asyncpipe.executors.processes.pickling import Untransferable, dumps, loads
-from asyncpipe.executors.processes.shipment import Shipment, unpack
+from asyncpipe.executors.processes.shipment import Shipper, unpack
 from asyncpipe.executors.runners import Around, ThreadRunner
 
 _SENT_EVERY_TIME = 64 << 10  # A larger function goes only to a worker that says it lacks it.
@@ -33,26 +34,19 @@ class ExecutorRunner(ThreadRunner):
 
     placement = "executor"
 
-    def __init__(
-        self, executor: Executor, around: Around = nullcontext, owner: object = None
-    ) -> None:
+    def __init__(self, executor: Executor, around: Around, owner: Node) -> None:
         super().__init__(around)
-        self._owner = owner
         if not isinstance(executor, ThreadPoolExecutor):
             self.job_seconds = getattr(executor, "job_seconds", 0.02)
         self._executor = executor
-        self._shipment: Shipment | None = None
+        self._shipper = Shipper(owner)
         self._futures: dict[Job, Future[Any]] = {}
 
-    def submit(self, job: Job) -> None:
-        if self._shipment is None:
-            self._shipment = Shipment(job.fn, self._owner)
-        super().submit(job)
-
     def execute(self, job: Job) -> None:
-        assert self._shipment is not None
+        if self._closed:
+            return
         here = partial(contextvars.copy_context().run, super().execute, job)
-        call = _Call(job, self._shipment, here)
+        call = _Call(job, self._shipper, here)
         try:
             try:
                 self._send(call)
@@ -61,7 +55,7 @@ class ExecutorRunner(ThreadRunner):
             if call.items and len(job.results) < len(call.items):
                 job.wave.broken = True
         except BaseException as error:
-            job.fail(error, fatal=True)
+            give_up(job, call.items or [], error)
 
     def _send(self, call: "_Call") -> None:
         answer = self._wait(call)
@@ -104,12 +98,12 @@ class _Call:
     So the executor decides, and one that stays in this process needs nothing to pickle.
     """
 
-    def __init__(self, job: Job, shipment: Shipment, here: Callable[[], None]) -> None:
+    def __init__(self, job: Job, shipper: Shipper, here: Callable[[], None]) -> None:
         self.job = job
         self.items: list[Any] | None = None
         self.with_function = False
         self.fault: Exception | None = None
-        self._shipment = shipment
+        self._shipper = shipper
         self._here = here
         self._inputs: bytes | None = None
 
@@ -119,14 +113,14 @@ class _Call:
         return _run_there(*self.__reduce__()[1][1:])  # It was pickled only to be looked at.
 
     def only(self, item: Any) -> "_Call":
-        call = _Call(self.job, self._shipment, self._here)
+        call = _Call(self.job, self._shipper, self._here)
         call.items = [item]
         return call
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
         job = self.job
         try:
-            key, data = self._shipment.pack()
+            key, data = self._shipper.pack(job.fn)
             if self.items is None:
                 self.items = list(job.todo) if job.begin() else []
             self._inputs = self._inputs or dumps((self.items, job.budget, job.tolerant))

@@ -67,6 +67,12 @@ def has_stopped(job: Job) -> bool:
     return job.failed and not job.tolerant
 
 
+def give_up(job: Job, claimed: list[Any], error: BaseException) -> None:
+    """The executor's fault goes to the next input, unless the loop has taken them all back."""
+    if list(job.todo) or len(job.results) < len(claimed):
+        job.fail(error, fatal=True)
+
+
 def one_by_one(job: Job, items: list[Any], call: Callable[[Any], None]) -> None:
     """After a mishap that any of `items` may have caused: the rest go alone, to find which."""
     for item in items[len(job.results) :]:

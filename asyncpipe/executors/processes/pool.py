@@ -4,12 +4,13 @@ import atexit
 import os
 import threading
 from time import monotonic
+from typing import Any
 
 from asyncpipe.core import threads
 from asyncpipe.core.errors import WorkerError
 from asyncpipe.executors.processes.channel import Disconnected
 from asyncpipe.executors.processes.child import Child, surroundings
-from asyncpipe.executors.processes.shipment import Shipment
+from asyncpipe.executors.processes.shipment import Shipper
 from asyncpipe.executors.processes.worker import Session
 
 IDLE_SECONDS = 60.0
@@ -112,24 +113,27 @@ if hasattr(os, "register_at_fork"):
 
 
 class Lease:
-    """The use of one worker that holds the shipment's function, and of another if that one dies.
+    """The use of one worker that holds the function, and of another if that one dies.
 
     Only `revoke` may be called while another thread is using the lease.
     """
 
-    def __init__(self, shipment: Shipment) -> None:
+    def __init__(self, shipper: Shipper) -> None:
         self.is_ready = False
         self.is_revoked = False
-        self._shipment = shipment
+        self._shipper = shipper
+        self._fn: Any = None
         self._child: Child | None = None
 
-    def child(self) -> Child:
-        """The worker. Unless the lease `is_ready`, this waits for one to start and load."""
+    def child(self, fn: Any) -> Child:
+        """The worker. Unless the lease `is_ready`, this waits for one to start and load `fn`."""
         deaths = 0
+        if fn is not self._fn:
+            self._fn, self.is_ready = fn, False
         while not self.is_revoked:
             if self.is_ready and self._child:
                 return self._child
-            key, data = self._shipment.pack()
+            key, data = self._shipper.pack(fn)
             child = self._child = self._child or _pool.take(key)
             is_new = child.run is None
             try:
@@ -145,11 +149,11 @@ class Lease:
         raise Revoked
 
     def _prepare(self, child: Child, key: str, data: bytes) -> None:
-        if child.run is not self._shipment.run:
+        if child.run is not self._shipper.run:
             if not child.ask(Session.enter, surroundings()) and child.run is not None:
                 self.discard()
                 return
-            child.run = self._shipment.run
+            child.run = self._shipper.run
         if child.key != key and not self.is_revoked:
             child.key = None
             child.ask(Session.load, data)

@@ -10,12 +10,13 @@ from typing import Any
 
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import WorkerError
+from asyncpipe.core.node import Node
 from asyncpipe.executors.job import Job
 from asyncpipe.executors.processes.channel import Disconnected, Kind
-from asyncpipe.executors.processes.outcomes import absorb, has_stopped, one_by_one
+from asyncpipe.executors.processes.outcomes import absorb, give_up, has_stopped, one_by_one
 from asyncpipe.executors.processes.pickling import Untransferable
 from asyncpipe.executors.processes.pool import MOST_DEATHS, Lease, Revoked
-from asyncpipe.executors.processes.shipment import Shipment
+from asyncpipe.executors.processes.shipment import Shipper
 from asyncpipe.executors.processes.worker import Session
 from asyncpipe.executors.runners import ThreadRunner
 
@@ -23,32 +24,28 @@ logger = logging.getLogger("asyncpipe")
 
 
 class ProcessRunner(ThreadRunner):
-    """With an `owner`, such as the stage's node, workers keep its function from run to run."""
-
     placement = "process"
     job_seconds = 0.01
 
-    def __init__(self, context: Context, owner: object = None) -> None:
+    def __init__(self, context: Context, owner: Node) -> None:
         super().__init__()
         self._name = context.meter.name
-        self._owner = owner
-        self._shipment: Shipment | None = None
+        self._shipper = Shipper(owner)
+        self._fn: Any = None
         self._leases: dict[int, Lease] = {}  # By thread.
         self._running: dict[Job, Lease] = {}
 
     def submit(self, job: Job) -> None:
-        if self._shipment is None:
-            self._shipment = Shipment(job.fn, self._owner)
+        self._fn = job.fn
         super().submit(job)
 
     def work(self) -> None:
-        assert self._shipment is not None
-        lease = self._leases[threading.get_ident()] = Lease(self._shipment)
+        lease = self._leases[threading.get_ident()] = Lease(self._shipper)
         try:
             if not self._closed:
                 # Before taking a job that a warm worker could do. A fault recurs in `execute`.
                 with contextlib.suppress(BaseException):
-                    lease.child()
+                    lease.child(self._fn)
             super().work()
         finally:
             del self._leases[threading.get_ident()]
@@ -58,14 +55,15 @@ class ProcessRunner(ThreadRunner):
         if self._closed:
             return
         lease = self._running[job] = self._leases[threading.get_ident()]
+        items: list[Any] = []
         try:
-            lease.child()
+            lease.child(job.fn)
             if job.begin() and (items := list(job.todo)):
                 self._carry(job, lease, items)
         except Revoked:
             pass
         except BaseException as error:
-            job.fail(error, fatal=True)
+            give_up(job, items, error)
         finally:
             del self._running[job]
 
@@ -99,7 +97,7 @@ class ProcessRunner(ThreadRunner):
     def _call(self, job: Job, lease: Lease, items: list[Any]) -> None:
         if not lease.is_ready:
             job.began = 0.0  # The wait for a new worker does not count towards a timeout.
-        child = lease.child()
+        child = lease.child(job.fn)
         job.began = job.began or perf_counter()
         child.channel.send((Session.run, items, job.budget, job.tolerant))
         unreadable = None

@@ -10,40 +10,40 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe.core.node import Node
 from asyncpipe.executors.processes.failures import explain
 from asyncpipe.executors.processes.pickling import Pickler, Untransferable, loads
 
 _ADVICE = "Open files, connections and locks inside the function, on its first call"
-_owners: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_names: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
 
 
-class Shipment:
-    """Pickled once, by the first thread that needs it.
+class Shipper:
+    """Pickles a run's function once, on the first thread that needs it.
 
     A worker keeps the function it has while the key is the same. That takes the same bytes and the
-    same `owner`: an equal function of another stage must not inherit what this one has remembered.
+    same stage: an equal function of another must not inherit what this one has remembered.
     """
 
-    def __init__(self, fn: Any, owner: object = None) -> None:
-        self.fn = fn
-        self.run = object()  # Names this shipment to a worker without keeping the function alive.
-        serial = os.urandom(8).hex()  # A cluster's workers serve other programs too.
-        self._serial = serial if owner is None else _owners.setdefault(owner, serial)
+    def __init__(self, owner: Node) -> None:
+        # Random, since a cluster's workers serve other programs too.
+        self._name = _names.setdefault(owner, os.urandom(8).hex())
+        self.run = object()  # Stands for this run without keeping its function alive.
         self._lock = threading.Lock()
-        self._packed: tuple[str, bytes] | None = None
+        self._latest: tuple[Any, str, bytes] | None = None
 
-    def pack(self) -> tuple[str, bytes]:
+    def pack(self, fn: Any) -> tuple[str, bytes]:
         """The key and the pickle."""
         with self._lock:
-            if self._packed is None:
+            if self._latest is None or self._latest[0] is not fn:
                 pickler = _FunctionPickler()
                 try:
                     # The list fills while the function is pickled, before its own turn comes.
-                    data = b"".join(pickler.pack((self.fn, pickler.generators)))
+                    data = b"".join(pickler.pack((fn, pickler.generators)))
                 except Untransferable as fault:
                     raise explain(fault, "the function", _ADVICE) from fault.__cause__
-                self._packed = f"{self._serial}-{hashlib.sha256(data).hexdigest()}", data
-            return self._packed
+                self._latest = fn, self._name + hashlib.sha256(data).hexdigest(), data
+            return self._latest[1:]
 
 
 class _FunctionPickler(Pickler):

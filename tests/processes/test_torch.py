@@ -1,0 +1,131 @@
+import collections
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import asyncpipe as ap
+
+torch = pytest.importorskip("torch")
+
+from asyncpipe.torch import Loader  # noqa: E402
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "torchrun_resume.py"
+
+
+def shuffled():
+    return ap.range(20).shuffle(seed=0).batch(4)
+
+
+def values(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def test_arrays_become_tensors_without_a_copy():
+    Pair = collections.namedtuple("Pair", "array names")
+    array = np.arange(6.0)
+    element = {"pair": Pair(array, ["a", "b"]), "ragged": [array[:2]], "text": np.array(["x"])}
+    (got,) = Loader(ap.from_iterable([element]))
+    assert got["pair"].array.data_ptr() == got["ragged"][0].data_ptr() == array.ctypes.data
+    assert got["pair"].names == ["a", "b"]
+    assert got["text"] is element["text"]
+
+
+def test_arrays_that_no_tensor_can_share_are_copied():
+    numbers = np.arange(4)
+    odd = [numbers[::-1], numbers.astype(">i4"), np.broadcast_to(numbers, (2, 4))]
+    assert values(Loader(ap.from_iterable(odd))) == values(odd)
+
+
+def test_length():
+    unknown = ap.range(10).filter(bool)
+    assert len(Loader(shuffled())) == 5
+    assert (len(Loader(unknown, 4)), len(list(Loader(unknown, 4)))) == (4, 9)
+    with pytest.raises(TypeError, match="length="):
+        len(Loader(unknown))
+
+
+def test_each_pass_is_the_next_epoch_unless_set():
+    loader = Loader(shuffled())
+    passes = [values(loader), values(loader)]
+    loader.set_epoch(7)
+    passes.append(values(loader))
+    assert passes == [values(shuffled().iterate(epoch=epoch)) for epoch in (0, 1, 7)]
+    assert loader.epoch == 7
+
+
+@pytest.mark.parametrize("cut", range(6))
+def test_resume_at_any_step(cut):
+    loader = Loader(shuffled())
+    loader.set_epoch(3)
+    batches = iter(loader) if cut else None
+    received = [next(batches).tolist() for _ in range(cut)]
+    restored = Loader(shuffled())
+    restored.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    assert (restored.epoch, restored.state_dict()) == (3, loader.state_dict())
+    restored.set_epoch(3)
+    assert received + values(restored) == values(shuffled().iterate(epoch=3))
+    assert values(restored) == values(shuffled().iterate(epoch=4))
+
+
+def test_after_a_restore_epochs_go_forward_with_the_saved_seeds():
+    first, second = (Loader(ap.range(50).shuffle().batch(10)) for _ in range(2))
+    first.set_epoch(2)
+    list(first)
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ap.PipelineError, match=r"range\(loader.epoch"):
+        second.set_epoch(0)
+    second.set_epoch(3)
+    assert values(second) == values(first)
+
+
+def test_a_state_before_any_pass_does_not_use_up_an_epoch():
+    loader = Loader(shuffled())
+    loader.state_dict()
+    assert values(loader) == values(shuffled())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+def test_dataloader_workers_are_refused():
+    wrapped = torch.utils.data.DataLoader(Loader(shuffled()), batch_size=None, num_workers=2)
+    with pytest.raises(ap.PipelineError, match="executor='process'"):
+        list(wrapped)
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="from_iterable"):
+        Loader([1, 2])
+    with pytest.raises(ValueError, match="'stop', 'keep'"):
+        Loader(shuffled(), uneven="pad")
+
+
+def test_two_ranks_with_uneven_data(tmp_path):
+    torchrun = runpy.run_path(str(EXAMPLE))["torchrun"]
+    ranks = Path(__file__).with_name("two_ranks.py")
+    job = torchrun(ranks, tmp_path, capture_output=True, text=True, timeout=110)
+    assert job.returncode == 0, job.stderr
+    assert sorted(path.name for path in tmp_path.glob("passed-*")) == ["passed-0", "passed-1"]
+    assert "stops on all ranks after 2 steps, because rank 1 has run out" in job.stderr
+
+
+@pytest.mark.timeout(300)
+def test_the_torchrun_example_is_killed_resumes_and_validates_once(tmp_path):
+    job = subprocess.run([sys.executable, EXAMPLE, tmp_path], capture_output=True, text=True)
+    assert job.returncode == 0, job.stderr
+    assert "resuming after step 20" in job.stdout
+    assert "validated 207 samples, 207 distinct" in job.stdout
+    seen, totals = collections.Counter(), set()
+    for rank in range(2):
+        rows = list(map(json.loads, (tmp_path / f"steps-{rank}.jsonl").read_text().splitlines()))
+        steps = {step: (epoch, ids) for step, epoch, ids in rows}
+        assert len(rows) > len(steps)  # Those since the checkpoint ran twice, on the same samples.
+        assert all(steps[step] == (epoch, ids) for step, epoch, ids in rows)
+        totals.add(len(steps))
+        seen.update((epoch, i) for epoch, ids in steps.values() for i in ids)
+    assert len(totals) == 1
+    assert set(seen.values()) == {1}
+    assert {epoch for epoch, _ in seen} == {0, 1, 2}
