@@ -33,7 +33,7 @@ class Fetch(Map):
     ) -> None:
         if calls.executor is not None:
             raise ArgumentError("fetch takes no executor: it chooses threads or tasks by itself")
-        self._storage = checked_storage(storage)
+        self.storage = checked_storage(storage)
         self._adapt = partial(adapt, input_col=input_col, output_col=output_col)
         fn = self._adapt(_fetch)
         if isinstance(fn, OnColumns) and len(fn.inputs) != 1:
@@ -41,12 +41,12 @@ class Fetch(Map):
         super().__init__(source, fn, dataclasses.replace(calls, name=calls.name or self.kind))
 
     def function(self, context: Context) -> Callable[[Any], Any]:
-        return self._adapt(partial(_fetch, context, self._storage))
+        return self._adapt(partial(_fetch, context, self.storage))
 
     def runner(self, context: Context) -> Runner:
         if self.calls.one_by_one:
             return TaskRunner(context)
-        read = self._adapt(partial(_read_local, context, self._storage))
+        read = self._adapt(partial(_read_local, context, self.storage))
         return _FilesOnThreads(context, read, self._all_local)
 
     def _all_local(self, elements: list[Any]) -> bool:

@@ -61,9 +61,9 @@ class ListFiles(Indexed):
 
     def _list(self) -> View:
         # One missing file is the reader's to report or skip, but none at all is a wrong name.
-        if self.known and all(map(is_local, self.known)):
-            if not any(os.path.exists(local.path_of(file)) for file in self.known):
-                local.look_at(self.known[0])
+        known = self.known
+        if known and all(map(is_local, known)) and not any(map(_exists, known)):
+            local.look_at(known[0])
         return _view(resolve(self._entries))
 
     async def versions(self, context: Context) -> list[str]:
@@ -77,6 +77,10 @@ class _Listing:
 
     def close(self) -> None:
         self.view = None
+
+
+def _exists(file: File) -> bool:
+    return os.path.exists(local.path_of(file))
 
 
 def _view(files: list[File]) -> View:

@@ -4,11 +4,12 @@ import os
 import re
 import shutil
 from datetime import timedelta
+from time import monotonic
 from typing import Any
 
 from asyncpipe.core.errors import ArgumentError, StorageError, require
 from asyncpipe.storage.config import File, Storage, scheme, scrubbed, shown
-from asyncpipe.storage.reply import Reply, Span, Stamp, Transient, refusal
+from asyncpipe.storage.reply import BLOCK, Reply, Span, Stamp, Transient, refusal
 
 CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "az": "az", "abfs": "az", "abfss": "az"}
 
@@ -22,6 +23,7 @@ _STATUSES = {
 }
 _SECRETS = re.compile(r"key|token|secret|credential|skip_signature|use_|client_id", re.IGNORECASE)
 _FOREVER = timedelta(days=365)
+_WARY_SECONDS = 60
 _first_user: list[int] = []
 
 
@@ -119,6 +121,7 @@ class Bucket:
 
     def __init__(self, root: str, storage: Storage) -> None:
         self._store = connect(root, storage)
+        self.wary_until = 0.0
 
     async def get(self, file: File, span: Span | None, unless: str) -> Reply:
         options: dict[str, Any] = {"if_none_match": unless} if unless else {}
@@ -131,11 +134,14 @@ class Bucket:
         meta, start = result.meta, None if span is None else result.range[0]
         stamp = Stamp(meta["e_tag"] or "", meta["last_modified"].isoformat(), meta["size"])
         encoding = result.attributes.get("Content-Encoding", "")
-        return Reply(_Body(result.stream(min_chunk_size=1)), stamp, start, True, encoding)
+        # Each piece costs a hop, but a break loses the unfinished one, so it makes them small.
+        stream = result.stream(min_chunk_size=1 if monotonic() < self.wary_until else BLOCK // 2)
+        return Reply(_Body(self, stream), stamp, start, True, encoding)
 
 
 class _Body:
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, bucket: Bucket, stream: Any) -> None:
+        self._bucket = bucket
         self._stream = stream
 
     async def read(self) -> bytes:
@@ -143,7 +149,10 @@ class _Body:
             return bytes(await anext(self._stream))
         except StopAsyncIteration:
             return b""
-        except Exception as error:
+        except BaseException as error:  # A stall arrives as a cancel.
+            self._bucket.wary_until = monotonic() + _WARY_SECONDS
+            if not isinstance(error, Exception):
+                raise
             raise Transient(_reason(error)) from None
 
     async def aclose(self) -> None:

@@ -26,6 +26,7 @@ class _Part:
     """
 
     def __init__(self, download: Download, start: int, stop: int) -> None:
+        self.stop = stop
         self.failed = False
         self._download = download
         self._cursor = Cursor(download, start, stop)
@@ -82,12 +83,11 @@ class Ranges:
 
     async def read(self) -> bytes:
         asked = perf_counter()
+        self._absorb_failures()
         while not (block := await self._head.read()):
             await self._head.aclose()
             if isinstance(self._head, _Part):
-                self._hold.set(self._hold.size - PART)
-                if self._head.failed:
-                    self._width //= 2
+                self._retire(self._head)
             if self._ahead:
                 self._head = self._ahead.popleft()
             else:
@@ -100,6 +100,20 @@ class Ranges:
         if self._starved:
             self._extend()
         return block
+
+    def _absorb_failures(self) -> None:
+        """Keep a working connection if new ones are refused, as when a signed URL has expired."""
+        head, ahead = self._head, self._ahead
+        while ahead and ahead[0].failed and isinstance(head, Cursor) and head.position != head.stop:
+            self._retire(part := ahead.popleft())
+            head.stop = part.stop
+            if not ahead:
+                head.stop = self._claimed = self._stop
+
+    def _retire(self, part: _Part) -> None:
+        self._hold.set(self._hold.size - PART)
+        if part.failed:
+            self._width //= 2
 
     def _judge(self, asked: float, received: int) -> None:
         now = perf_counter()
