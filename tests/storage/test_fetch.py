@@ -149,3 +149,10 @@ async def test_a_service_keeps_nothing_from_its_requests(server):
     async with ap.requests().fetch(concurrency=4).serve() as service:
         counts = [await round_of_requests(number) for number in range(5)]
     assert counts[-1] - counts[1] < 400
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_disk_cache_notices_that_a_fetched_file_changed(server, save, tmp_path, remote):
+    for content in b"old", b"newer":
+        name = server.put("/a", content) if remote else save("a", content)
+        assert list(fetch([name]).cache(tmp_path / "cache")) == [content]
