@@ -1,6 +1,5 @@
 """Which GPU a stage targets, and the device and stream on which its consumer works."""
 
-import functools
 import re
 import sys
 import threading
@@ -12,6 +11,11 @@ from asyncpipe.core import checks
 from asyncpipe.core.errors import ArgumentError, DeviceError, MissingExtra, require
 
 _PER_THREAD_STREAM = 2
+
+_local = threading.local()
+# Kept for good: nvImageCodec crashes if an image outlives its stream, and CuPy's pool keeps the
+# blocks of a dead stream from all others.
+_side_streams: dict[tuple[Any, int, str], Any] = {}
 
 
 class Target(NamedTuple):
@@ -100,26 +104,25 @@ class Consumer:
     def current(self) -> Iterator[None]:
         """Make the consumer's device and stream those of this thread, in CuPy and PyTorch."""
         cuda = self.cupy.cuda
-        device = cuda.runtime.getDevice()
+        device, nested = cuda.runtime.getDevice(), getattr(_local, "switched", False)
         cuda.runtime.setDevice(self.ordinal)
         stream = cuda.get_current_stream()
         in_torch = self.torch.cuda.stream(self._torch_stream) if self.torch else nullcontext()
+        _local.switched = True
         try:
             with self.stream, in_torch:
                 yield
         finally:
+            _local.switched = nested
+            cuda.runtime.setDevice(self.ordinal)
             stream.use()  # Leaving a `with` forgets a stream that was chosen by use().
-            # Putting a worker back on device 0 would give every rank a context on that GPU.
-            if threading.current_thread() is self._thread:
+            # Putting an idle worker back on device 0 would give every rank a context on that GPU.
+            if nested or threading.current_thread() is self._thread:
                 cuda.runtime.setDevice(device)
 
     def side_stream(self, purpose: str) -> Any:
-        with self.current():
-            return _side_stream(self.cupy, self.ordinal, purpose)
-
-
-@functools.cache
-def _side_stream(cupy: Any, ordinal: int, purpose: str) -> Any:
-    # Kept for good: nvImageCodec crashes if an image outlives its stream, and CuPy's pool keeps
-    # the blocks of a dead stream from all others.
-    return cupy.cuda.Stream(non_blocking=True)
+        key = self.cupy, self.ordinal, purpose
+        if key not in _side_streams:
+            with self.current():
+                _side_streams.setdefault(key, self.cupy.cuda.Stream(non_blocking=True))
+        return _side_streams[key]

@@ -60,13 +60,14 @@ class Ring:
     def stage(self, array: NDArray[Any]) -> NDArray[Any]:
         """The array as a copy to the device needs it: contiguous, native, and pinned if it pays."""
         dtype = array.dtype.newbyteorder("=")
-        if array.nbytes < _SMALLEST or self.holds(array):
-            return np.asarray(array, dtype, order="C")
+        flat = array.flags.c_contiguous
+        fit = flat and array.dtype.isnative
+        if array.nbytes < _SMALLEST or (fit and self.holds(array)):
+            return array if fit else array.astype(dtype, order="C")
         staged = self.empty(array.shape, dtype)
-        if array.flags.c_contiguous and array.dtype.isnative and not self.holds(staged):
+        if fit and not self.holds(staged):
             return array
         # One thread copies at a tenth of the link's speed.
-        flat = array.flags.c_contiguous
         source, target = (np.ravel(array), staged.ravel()) if flat else (array, staged)
         count = min(len(source), array.nbytes // _PIECE + 1)
         sources, targets = np.array_split(source, count), np.array_split(target, count)
@@ -75,8 +76,8 @@ class Ring:
 
     def _block(self, wanted: int) -> Any:
         # Pinning is slow, so a little room to spare lets growing shapes share a block.
-        step = 1 << (wanted.bit_length() - 3)
-        size = -(-wanted // step) * step
+        step = 1 << (int(wanted).bit_length() - 3)
+        size = -(-int(wanted) // step) * step
         with self._lock:
             if self.size + size > self._limit >= size:
                 self._drop_misfits(wanted)

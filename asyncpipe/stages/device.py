@@ -1,11 +1,11 @@
 """The copy that `prefetch(device=...)` makes, and what every stage that fills a GPU shares."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context
-from asyncpipe.core.errors import ArgumentError
 from asyncpipe.core.node import Node
 from asyncpipe.cuda.consumer import Consumer, Target, choose
 from asyncpipe.cuda.delivery import Delivery
@@ -46,20 +46,12 @@ class Delivering(Map):
         return None if self.target is None else Consumer(self.target)
 
     def around(self, context: Context) -> Around:
-        return self._consumer(context).current
+        consumer: Consumer = context.shared.bound[self]
+        return consumer.current
 
     def delivery(self, context: Context) -> Delivery:
-        consumer, limit = self._consumer(context), context.shared.budget.limit
-        return context.home.keep((self, Delivery), lambda: Delivery(consumer, limit))
-
-    def _consumer(self, context: Context) -> Consumer:
-        consumer: Consumer | None = context.shared.bound.get(self)
-        if consumer is None:
-            raise ArgumentError(
-                "a lane cannot deliver to a GPU, since it does not know the consumer's stream: "
-                "move it after the interleave or flat_map, or give it device='cpu'"
-            )
-        return consumer
+        make = partial(Delivery, context.shared.bound[self], context.shared.budget.limit)
+        return context.home.keep((self, Delivery), make)
 
 
 class ToDevice(Delivering):
