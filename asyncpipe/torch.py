@@ -1,11 +1,10 @@
 """A pipeline where PyTorch code expects a `DataLoader`."""
 
 import logging
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any, Literal
-
-import numpy as np
 
 from asyncpipe.core import checks
 from asyncpipe.core.errors import (
@@ -15,7 +14,7 @@ from asyncpipe.core.errors import (
     StateError,
     require,
 )
-from asyncpipe.core.tree import map_leaves
+from asyncpipe.cuda.leaves import as_tensors, map_arrays
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.run import Run
 
@@ -144,7 +143,7 @@ class Loader(torch.utils.data.IterableDataset[Any]):
 
     def _deliver(self, run: Run[Any], ballot: "_Ballot | None", *, is_whole: bool) -> Iterator[Any]:
         with run:
-            yield from map(_as_tensors, self._in_step(run, ballot, is_whole) if ballot else run)
+            yield from map(_convert, self._in_step(run, ballot, is_whole) if ballot else run)
 
     def _in_step(self, run: Run[Any], ballot: "_Ballot", is_whole: bool) -> Iterator[Any]:
         steps = 0
@@ -206,19 +205,8 @@ class _Ballot:
         return worst, rank, -best
 
 
-def _as_tensors(value: Any) -> Any:
-    return map_leaves(_as_tensor, value)
-
-
-def _as_tensor(value: Any) -> Any:
-    kind = type(value)
-    if kind is list:  # Ragged arrays, or what a collate function made.
-        return [item if type(item) in (str, bytes, int) else _as_tensors(item) for item in value]
-    if kind.__name__ == "ndarray" and kind.__module__ == "cupy":
-        return torch.utils.dlpack.from_dlpack(value)
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
-        return value
-    fits = all(stride >= 0 and not stride % value.itemsize for stride in value.strides)
-    if not (fits and value.flags.writeable and value.dtype.isnative):  # No tensor is like that.
-        value = value.astype(value.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(value)
+def _convert(element: Any) -> Any:
+    if cupy := sys.modules.get("cupy"):
+        share = torch.utils.dlpack.from_dlpack
+        element = map_arrays(lambda x: share(x) if isinstance(x, cupy.ndarray) else x, element)
+    return as_tensors(element)

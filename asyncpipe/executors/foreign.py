@@ -1,6 +1,7 @@
 """Runs jobs on the user's own `concurrent.futures.Executor`, which is never shut down here."""
 
 import contextvars
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -106,6 +107,7 @@ class _Call:
         self._shipper = shipper
         self._here = here
         self._inputs: bytes | None = None
+        self._salt = os.urandom(16)  # Dask's own executor would merge calls that look equal.
 
     def __call__(self) -> Any:
         if self.items is None:
@@ -123,7 +125,8 @@ class _Call:
             key, data = self._shipper.pack(job.fn)
             if self.items is None:
                 self.items = list(job.todo) if job.begin() else []
-            self._inputs = self._inputs or dumps((self.items, job.budget, job.tolerant))
+            if self._inputs is None:
+                self._inputs = dumps((self.items, job.budget, job.tolerant, self._salt))
         except Exception as fault:
             self.fault = fault
             raise
@@ -142,7 +145,7 @@ def _run_there(key: str, data: bytes | None, inputs: bytes) -> bytes | bool:
             _functions[key] = fn
             if len(_functions) > _FUNCTIONS_KEPT:
                 del _functions[next(iter(_functions))]
-        job = stand_in(fn, *loads(inputs))
+        job = stand_in(fn, *loads(inputs)[:-1])
     except Exception as error:
         return dumps(Homebound(error), reply=True)
     job.run()

@@ -137,7 +137,7 @@ class _Link:
             self._listen(self._lease.child(self._fn))
             return True
         except Disconnected:
-            ending = self._lease.discard()
+            ending = self._lease.mourn()
             self._deaths += 1
             error = WorkerError(f"the lane of {name} killed its worker ({ending})")
             is_final = self._deaths == MOST_DEATHS
@@ -145,8 +145,6 @@ class _Link:
             error = explain(fault, f"{name}, or an element of its lane,")
             # Singly, the elements before the culprit still arrive.
             is_final, order = order.most_elements == 1, order._replace(most_elements=1)
-        if self._lease.is_revoked:
-            raise Revoked
         if is_final:
             raise error
         try:

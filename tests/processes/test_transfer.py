@@ -40,6 +40,14 @@ def test_lambdas_and_closures_keep_the_order(executor):
     assert list(pipe) == asyncio.run(pipe.collect()) == list(range(7, 20_007))
 
 
+def test_random_numbers_are_as_on_threads_in_every_round_and_epoch(executor):
+    def epochs(executor):
+        noisy = ap.range(40).random_map(lambda x, rng: x + rng.random(), seed=0, executor=executor)
+        return [list(noisy.repeat(3)) for _ in range(2)]
+
+    assert epochs(executor) == epochs("thread")
+
+
 def sample(seed):
     rng = np.random.default_rng(seed)
     side = rng.choice([0, 3, 100, 300])

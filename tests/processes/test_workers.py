@@ -219,6 +219,19 @@ def test_workers_end_with_a_killed_parent_even_holding_the_gil(start_script, cal
             os.kill(worker, signal.SIGKILL)
 
 
+@pytest.mark.parametrize("stage", ["map(work,", "interleave(lambda x: [work(x)], 2,"])
+def test_a_script_ends_quietly_while_its_workers_are_busy(run_script, stage):
+    output = run_script(f"""
+        import time
+        def work(x):
+            time.sleep(600 * x)
+            return x
+        run = ap.range(2).{stage} executor="process").iterate()
+        print(next(run))
+    """)
+    assert output == "0"
+
+
 def test_ctrl_c_gives_one_traceback(start_script):
     parent = start_script(BUSY_WORKER.format(call="__import__('time').sleep(600)"))
     worker = int(parent.stdout.readline())

@@ -34,12 +34,15 @@ class _Pool:
         self._is_kept = False
         self._is_closed = False
 
+    def check_open(self) -> None:
+        if self._is_closed:
+            raise WorkerError("the workers have been ended, because the interpreter is exiting")
+
     def take(self, key: str) -> Child:
         with self.changed:
             # The last epoch's workers may be a moment from coming back.
             self.changed.wait_for(lambda: self.idle or not self.recalled, CALL_GRACE_SECONDS)
-            if self._is_closed:
-                raise WorkerError("the interpreter is exiting")
+            self.check_open()
             if self.idle:
                 child = max(self.idle, key=lambda child: (child.key == key, self.idle[child]))
                 del self.idle[child]
@@ -166,13 +169,21 @@ class Lease:
             child, self._child, self.is_ready = self._child, None, False
         return _pool.bury(child) if child else ""
 
-    def revoke(self, grace: float = CALL_GRACE_SECONDS) -> None:
-        """Kill the worker unless the lease ends within `grace` seconds."""
+    def mourn(self) -> str:
+        """After `Disconnected`: how the worker died. Raises if that was our own doing."""
+        ending = self.discard()
+        if self.is_revoked:
+            raise Revoked
+        _pool.check_open()
+        return ending
+
+    def revoke(self, *, at_once: bool = False) -> None:
+        """Kill the worker, unless the lease ends within a moment."""
         with _pool.changed:
             self.is_revoked = True
             if self._child:
-                grace = grace if self.is_ready else _LOAD_GRACE_SECONDS
-                _pool.recalled[self._child] = monotonic() + grace
+                grace = CALL_GRACE_SECONDS if self.is_ready else _LOAD_GRACE_SECONDS
+                _pool.recalled[self._child] = 0 if at_once else monotonic() + grace
                 _pool.changed.notify_all()
 
     def end(self) -> None:

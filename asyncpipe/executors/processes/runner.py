@@ -114,16 +114,14 @@ class ProcessRunner(ThreadRunner):
             raise unreadable
 
     def _mourn(self, lease: Lease) -> str:
-        ending = lease.discard()
-        if lease.is_revoked:
-            raise Revoked
+        ending = lease.mourn()
         logger.warning("a worker of %s died (%s); its elements are run again", self._name, ending)
         return ending
 
     def abandon(self, job: Job) -> None:
         super().abandon(job)  # First, so that its thread leaves instead of taking another job.
         if lease := self._running.get(job):
-            lease.revoke(0)
+            lease.revoke(at_once=True)
 
     def close(self) -> None:
         super().close()
