@@ -11,6 +11,9 @@ from asyncpipe.cuda.consumer import Consumer
 from asyncpipe.cuda.leaves import is_numeric, is_tensor, map_arrays
 from asyncpipe.cuda.pinned import Ring
 
+Fill = Callable[[Any, Any], object]
+_Work = list[tuple[Any, Any]]  # Each host array or `Pending`, with its place on the device.
+
 
 class Pending:
     """A leaf that is made on the device.
@@ -18,9 +21,7 @@ class Pending:
     `fill(out, stream)` queues the work, and returns whatever must live until that is done.
     """
 
-    def __init__(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], fill: Callable[[Any, Any], object]
-    ) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], fill: Fill) -> None:
         self.shape, self.dtype, self.fill = shape, dtype, fill
 
 
@@ -34,7 +35,7 @@ class Delivery:
     def send(self, element: Any) -> Any:
         """The element with its arrays on the device, complete, and so safe on any stream."""
         consumer, cuda = self.consumer, self.consumer.cupy.cuda
-        work: list[tuple[Pending, Any]] = []
+        work: _Work = []
         stream = consumer.side_stream("copy")
         with consumer.current():
             # CuPy gives a freed block straight back to the pool of the stream that allocated it,
@@ -43,18 +44,21 @@ class Delivery:
             if not work:
                 return element
             # ...and nothing may be written before those kernels have run.
-            stream.wait_event(consumer.stream.record(cuda.Event(disable_timing=True)))
+            released = consumer.stream.record(cuda.Event(disable_timing=True))
+            # Staged only now, so that the copy does not also wait for steps queued meanwhile.
+            fills = [(self._filler(source), out) for source, out in work]
+            stream.wait_event(released)
             in_use = []
             try:
                 with stream:
-                    for pending, out in work:
-                        in_use.append(pending.fill(out, stream))
+                    for fill, out in fills:
+                        in_use.append(fill(out, stream))
             finally:
                 # `set` keeps no reference to its source, which the ring would hand out again.
                 stream.record(cuda.Event(block=True, disable_timing=True)).synchronize()
         return element
 
-    def _place(self, work: list[tuple[Pending, Any]], leaf: Any) -> Any:
+    def _place(self, work: _Work, leaf: Any) -> Any:
         cupy, torch = self.consumer.cupy, self.consumer.torch
         wants_tensors = self.consumer.framework == "torch"
         if isinstance(leaf, cupy.ndarray):
@@ -62,17 +66,14 @@ class Delivery:
             return torch.from_dlpack(leaf) if wants_tensors else leaf
         if is_tensor(leaf):
             return self._place_tensor(work, leaf.detach(), wants_tensors)
-        if is_numeric(leaf):
-            host = self.ring.stage(leaf)
-            leaf = Pending(host.shape, host.dtype, partial(_copy, host))
-        if not isinstance(leaf, Pending):
+        if not (is_numeric(leaf) or isinstance(leaf, Pending)):
             return leaf
-        out = cupy.empty(leaf.shape, leaf.dtype)
+        out = cupy.empty(leaf.shape, leaf.dtype.newbyteorder("="))
         if out.size:
             work.append((leaf, out))
         return torch.from_dlpack(out) if wants_tensors else out
 
-    def _place_tensor(self, work: list[tuple[Pending, Any]], tensor: Any, as_tensor: bool) -> Any:
+    def _place_tensor(self, work: _Work, tensor: Any, as_tensor: bool) -> Any:
         if tensor.is_cuda:
             self._check_here(tensor.device.index)
             return tensor if as_tensor else self.consumer.cupy.from_dlpack(tensor)
@@ -87,6 +88,11 @@ class Delivery:
                 f"{self.consumer.framework} array: convert it in a map after the copy"
             ) from error
         return self._place(work, host)
+
+    def _filler(self, source: Any) -> Fill:
+        if isinstance(source, Pending):
+            return source.fill
+        return partial(_copy, self.ring.stage(source))
 
     def _check_here(self, ordinal: int) -> None:
         if ordinal != self.consumer.ordinal:
