@@ -28,7 +28,7 @@ _PHOTO_BYTES = 80_000
 
 
 def record_mark(record):
-    return crc32("{id}|{label}|{source}|{text}".format_map(record).encode())
+    return crc32(f"{record['id']}|{record['label']}|{record['source']}|{record['text']}".encode())
 
 
 def sample_mark(key, label, content):

@@ -64,7 +64,7 @@ class Row:
     about: str
     size: int  # Items in a pass.
     expected: Callable | None = None  # n -> the marks of a right pass, as an array.
-    marks: Callable = np.atleast_1d  # One output -> an array with an entry for each of its items.
+    marks: Callable = np.atleast_1d  # One output -> a list or array, an entry for each item.
     agree: Callable = in_order
     step: int = 1  # Every n is a multiple of this.
     targets: Sequence[Callable] = ()

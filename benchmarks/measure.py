@@ -30,14 +30,18 @@ class Passes:
     def check(self):
         row, marks = self._row, []
         mark = self._contender.marks or row.marks
-        # Copied, since a view would keep its whole batch alive.
-        self._consume(_visit, _visit_async, lambda output: marks.append(np.array(mark(output))))
-        got, expected = np.concatenate(marks or [[]]), np.asarray(row.expected(self._n))
+
+        def visit(output):
+            found = mark(output)
+            # A view would keep its whole batch alive.
+            marks.extend(found.copy() if isinstance(found, np.ndarray) else found)
+
+        self._tally(self._consume(_visit, _visit_async, visit))
+        got, expected = np.array(marks), np.asarray(row.expected(self._n))
         if got.shape != expected.shape:
             raise WrongOutput(f"marks of shape {got.shape}, where {expected.shape} is right")
         if not row.agree(got, expected):
             raise WrongOutput(f"the {len(got)} items fail the check {row.agree.__name__}")
-        self._tally(len(marks))
 
     def seconds(self):
         began = perf_counter()
@@ -61,13 +65,11 @@ class Passes:
 
 
 def _visit(outputs, visit):
-    for output in outputs:
-        visit(output)
+    return _count(map(visit, outputs))
 
 
 async def _visit_async(outputs, visit):
-    async for output in outputs:
-        visit(output)
+    return await _count_async(visit(output) async for output in outputs)
 
 
 def _count(outputs):

@@ -14,10 +14,16 @@ import numpy as np
 from benchmarks.harness import ASYNC_FOR, Row
 from benchmarks.measure import Passes, WrongOutput, warmed_up
 from benchmarks.rows import big, chain, jpeg, tables, tar
-from benchmarks.targets import at_most, over_limit
+from benchmarks.targets import at_most
 
 _TICK_SECONDS = 0.001
 _TIMES = 10
+_IMPORT_SCRIPT = """
+import asyncio, numpy, time
+began = time.perf_counter()
+import {module}
+print(time.perf_counter() - began)
+"""
 
 
 def across(name, about, workloads, probe, targets):
@@ -99,16 +105,19 @@ scale = across(
 
 def import_time(row, contender, n, repeat):
     """Each sample is a fresh interpreter; the first, which may compile bytecode, is left out."""
-    script = (
-        f"from time import perf_counter as now; t = now(); {contender.build()}; print(now() - t)"
-    )
+    script = _IMPORT_SCRIPT.format(module=contender.build(n))
     run = partial(subprocess.check_output, [sys.executable, "-c", script])
     return {"ms": [1000 * float(run()) for _ in range(1 + n * repeat)][1:]}
 
 
-imports = Row("import", "time to import", size=3, measure=import_time, targets=[over_limit(50)])
-imports.add("ours", "import asyncpipe")(lambda: "import asyncpipe, numpy, asyncio")
-imports.limit("import numpy, asyncio")(lambda: "import numpy, asyncio")
+imports = Row(
+    "import",
+    "import asyncpipe, after numpy and asyncio",
+    size=3,
+    measure=import_time,
+    targets=[at_most(50, "ms")],
+)
+imports.add("ours", "asyncpipe")(lambda n: "asyncpipe")
 
 
 def whole_run(row, contender, n, repeat):

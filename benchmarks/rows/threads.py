@@ -22,6 +22,7 @@ row = Row(
     "threads",
     "a trivial ordered map on threads",
     size=1_000_000,
+    marks=lambda x: [x],
     expected=lambda n: np.arange(n) + 1,
     targets=[times_best(2)],
 )
