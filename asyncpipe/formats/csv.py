@@ -11,6 +11,7 @@ import numpy as np
 from asyncpipe.core import checks
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.formats.base import Fault, Parse, Position, Records, Source, excerpt, sift
+from asyncpipe.formats.csv_asides import Asides, learn_asides
 from asyncpipe.formats.csv_cells import Dialect, Flaw, Table, split
 from asyncpipe.formats.csv_header import DELIMITERS, Layout, Unclear, find_layout, sample_rows
 from asyncpipe.formats.csv_values import DATES, KNOWN, NUMBERS, Spelling, convert
@@ -39,6 +40,7 @@ class _Plan(NamedTuple):
     layout: Layout
     columns: list[_Column]
     spelling: Spelling
+    asides: Asides | None
 
 
 class Csv(Text):
@@ -93,7 +95,7 @@ class Csv(Text):
 
     def parse(self, source: Source, start: Position, url: str) -> Parse[None]:
         head = bytearray()
-        layout, above = None, Position()
+        above = Position()
         try:
             lines, size, settled = _SAMPLE_LINES + (self._skip or 0), _SAMPLE_BYTES, False
             while not settled:
@@ -101,7 +103,8 @@ class Csv(Text):
                 above, delimiters = self._preamble(sample)
                 sample = sample[above.offset :]
                 rows = sample_rows(sample, Dialect(delimiters[0], self._quoted), final)
-                settled = final or len(rows) >= 8 or above.offset + len(sample) > source.limit + 2
+                enough = len(rows) >= (8 if len(sample) <= 4 * _SAMPLE_BYTES else 2)
+                settled = final or enough or above.offset + len(sample) > source.limit + 2
                 lines, size = 4 * lines, 4 * size
             layout = find_layout(
                 sample, final, delimiters,
@@ -111,7 +114,7 @@ class Csv(Text):
                 if not final:
                     raise Unclear(1, source.too_large("the header"))
                 return
-            plan = self._plan(layout)
+            plan = self._plan(layout, above.line)
         except Unclear as unclear:
             cause = self._explain(unclear.cause)
             yield Fault(cause, above.offset, above.line + unclear.line, last=True)
@@ -131,7 +134,7 @@ class Csv(Text):
             return Position(stated.end(), line + 1), self._delimiter or stated[1].decode()
         return Position(offset, line), self._delimiter or DELIMITERS
 
-    def _plan(self, layout: Layout) -> _Plan:
+    def _plan(self, layout: Layout, lines_above: int) -> _Plan:
         names, line = layout.names, layout.header.line if layout.header else 1
         places: dict[str, list[int]] = {}
         for place, name in enumerate(names):
@@ -162,45 +165,51 @@ class Csv(Text):
             rows = (row.cells for row in layout.body if len(row.cells) >= len(names))
             return (row[place] for row in rows for place in chosen)
 
-        return _Plan(layout, columns, self._spelling.learn(cells(NUMBERS), cells(DATES)))
+        all_data = 0 in typed and typed[0][1] is str
+        asides = None if all_data else learn_asides(layout, lines_above)
+        return _Plan(layout, columns, self._spelling.learn(cells(NUMBERS), cells(DATES)), asides)
 
     def _body(self, source: Source, plan: _Plan, data: bytes, start: Position) -> Parse[None]:
-        offset, line = start
+        (offset, line), most = start, source.limit + len(b"\r\n")
         while True:
-            final = source.ended
-            table = split(data, plan.layout.dialect, final)
-            sizes = np.diff(table.ends, prepend=0, append=len(data))
-            # A row may exceed the limit by its CRLF.
-            fitting = int(np.append(sizes > source.limit + 2, True).argmax())
+            # No row sees further than the limit, so none depends on how much has arrived.
+            final = source.ended and len(data) <= most
+            table = split(data[:most], plan.layout.dialect, final)
             if table.cells:
-                yield from self._records(table, plan, data, Position(offset, line), fitting)
-            if whole := min(fitting, len(table.ends)):
-                used = int(table.ends[whole - 1])
-                data, offset, line = data[used:], offset + used, line + int(table.lines[whole - 1])
-            if fitting < len(sizes):
+                yield from self._records(table, plan, data, Position(offset, line))
+                used = int(table.ends[-1])
+                data, offset, line = data[used:], offset + used, line + int(table.lines[-1])
+            elif len(data) > most:
                 cause = source.too_large("the row, which may have a quote that is never closed,")
                 yield Fault(cause, offset, line + 1, last=True)
-            if fitting < len(sizes) or final:
                 return
+            if final:
+                return
+            if len(data) > most:
+                continue
             # A row that spans blocks is scanned again only each time that it has doubled.
             parts: list[bytes | memoryview] = [data]
-            goal = source.offset + (1 if whole else min(len(data), source.limit + 3 - len(data)))
+            goal = source.offset + (1 if table.cells else min(len(data), most + 1 - len(data)))
             while (len(parts) == 1 or source.offset < goal) and (yield from source.fill()):
                 parts.append(source.view)
                 source.advance(len(source.view))
             data = b"".join(parts)
 
     def _records(
-        self, table: Table, plan: _Plan, data: bytes, start: Position, count: int
+        self, table: Table, plan: _Plan, data: bytes, start: Position
     ) -> Iterator[Records | Fault]:
-        """The first `count` rows of the table."""
-
         def fault(row: int, cause: str, error: Exception | None = None) -> Fault:
             begin, line = (int(table.ends[row - 1]), int(table.lines[row - 1])) if row else (0, 0)
             raw = data[begin : table.ends[row]]
             return Fault(cause, start.offset + begin, start.line + line + 1, raw, error=error)
 
-        cells, width, good, causes = self._even_out(table, plan.layout, count)
+        cells, width, good, causes = self._even_out(table, plan.layout)
+        if plan.asides is not None and cells:
+            for index, what in plan.asides.find(cells, width, start.line + table.lines[good[0]]):
+                causes[int(good[index])] = (
+                    f"this looks like a row of {what}, and not like data. Remove it, or pass "
+                    f"on_error='skip'; to keep it, pass types={{{plan.layout.names[0]!r}: str}}"
+                )
         faults = {row: fault(row, cause) for row, cause in causes.items()}
         columns = []
         for key, place, kind in plan.columns:
@@ -225,20 +234,17 @@ class Csv(Text):
         elif items:
             yield Records(items, ends, lines)
 
-    def _even_out(
-        self, table: Table, layout: Layout, count: int
-    ) -> tuple[list[str], int, Any, dict[int, str]]:
+    def _even_out(self, table: Table, layout: Layout) -> tuple[list[str], int, Any, dict[int, str]]:
         """The cells of the sound rows and their one width, those rows, and what ails the others."""
         named, width, cells = len(layout.names), layout.width, table.cells
         if (
             not table.flaws
-            and count >= len(table.widths)
             and (table.widths == width).all()
             and not any(any(cells[place::width]) for place in range(named, width))
         ):
             return cells, width, np.arange(len(table.widths)), {}
         rows, good, causes = table.rows(), [], {}
-        for index, row in enumerate(rows[:count]):
+        for index, row in enumerate(rows):
             if flaw := table.flaws.get(index):
                 if flaw is not Flaw.BLANK:
                     causes[index] = self._explain(flaw)
@@ -281,7 +287,7 @@ def _wrong_width(row: list[str], layout: Layout) -> str:
         return "this is a Markdown code fence: remove it"
     expected = "the header" if layout.header else "names="
     return (
-        f"{excerpt(delimiter.join(row))} has {len(row)} cells, but {expected} names "
-        f"{len(layout.names)} columns. A cell that holds {delimiter!r} needs quotes; for another "
-        "separator pass delimiter=, and for lines above the header, skip_lines="
+        f"{excerpt(delimiter.join(row))} has the wrong number of cells: {len(row)}, where "
+        f"{expected} has {len(layout.names)}. A cell that holds {delimiter!r} needs quotes; for "
+        "another separator pass delimiter=, and for lines above the header, skip_lines="
     )

@@ -11,8 +11,9 @@ from asyncpipe.formats.base import excerpt
 from asyncpipe.formats.csv_cells import Dialect, Flaw, split
 
 DELIMITERS = ",;\t|"
+_MOST_TITLES = 8  # More lines of one cell are more likely a table of one column.
 
-_NUMBER = re.compile(r"\s*[-+]?\d[\d\s.,:/eE+-]*")
+NUMBER = re.compile(r"\s*[-+]?\d[\d\s.,:/eE+-]*")
 
 
 class Unclear(Exception):
@@ -85,6 +86,8 @@ def find_layout(
             "above the header, which may be 0",
         )
     found = [cell.strip() for cell in header.cells[: header.filled]]
+    if not found:
+        raise Unclear(header.line, "the header names no column. Pass names= and skip_lines=")
     if titled and _is_group_row(header, body):
         raise Unclear(
             header.line,
@@ -113,7 +116,7 @@ def _choose(tables: dict[str, list[Row]], titled: bool) -> tuple[str, int] | Non
         first = _count_titles(rows) if titled else 0
         if first < len(rows) and len(rows[first].cells) > 1:
             share = _share(rows[first + 1 :], len(rows[first].cells))
-            if not first or share > 0.5:
+            if not first or share >= 0.5:
                 options.append(((share, not first, rows[first].flaw is None), delimiter, first))
     options.sort(key=lambda option: option[0], reverse=True)
     if len(options) > 1 and options[0][0] == options[1][0]:
@@ -129,7 +132,8 @@ def _count_titles(rows: list[Row]) -> int:
     usual = mode(len(row.cells) for row in reversed(rows)) if rows else 0
     for index, row in enumerate(rows):
         odd = len(row.cells) != usual
-        if not (row.filled <= 1 or (odd and (_is_comment(row) or row.set_apart))):
+        brief = index < _MOST_TITLES and (row.filled <= 1 or (odd and row.set_apart))
+        if row.flaw is not None or not (brief or (_is_comment(row) and (odd or row.filled <= 1))):
             return index
     return len(rows)
 
@@ -139,19 +143,20 @@ def _is_comment(row: Row) -> bool:
 
 
 def _has_number(row: Row) -> bool:
-    return any(map(_NUMBER.fullmatch, row.cells))
+    return any(map(NUMBER.fullmatch, row.cells))
 
 
 def _is_plainly_header(header: Row, body: list[Row], above: list[Row]) -> bool:
     if _has_number(header) or not all(cell.strip() for cell in header.cells[1 : header.filled]):
         return False
-    return all(map(_is_comment, above)) or above[-1].set_apart or _has_number_column(body)
+    set_apart = above[-1].set_apart and not header.set_apart  # Some files are double-spaced.
+    return all(map(_is_comment, above)) or set_apart or _has_number_column(body)
 
 
 def _has_number_column(body: list[Row]) -> bool:
     columns = zip(*(row.cells for row in body), strict=False)
     values = ([cell for cell in column if cell.strip()] for column in columns)
-    return any(cells and all(map(_NUMBER.fullmatch, cells)) for cells in values)
+    return any(cells and all(map(NUMBER.fullmatch, cells)) for cells in values)
 
 
 def _is_group_row(header: Row, body: list[Row]) -> bool:

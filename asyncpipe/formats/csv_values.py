@@ -9,6 +9,8 @@ from datetime import date, datetime, time
 from decimal import Decimal, InvalidOperation
 from typing import Any, NamedTuple
 
+import numpy as np
+
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 _TRUTHS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _SPACES = " \u00a0\u202f'\u2019"  # Between thousands.
@@ -21,6 +23,7 @@ _GROUPED = {
 _PLAIN = {
     point: str.maketrans(point, ".", group + _SPACES) for point, group in (".,", ",.")
 }  # fmt: skip
+_FULL_WIDTH = str.maketrans("\uff0e\uff0c\uff0d\u2212", ".,--")  # And the typeset minus.
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _ROUNDED_FROM = 10**11  # Spreadsheets save longer integers with an exponent and few digits.
 
@@ -64,7 +67,7 @@ def _is_date(cell: str, day_first: bool) -> bool:
 
 
 def _decimal(text: str, spelling: Spelling) -> Decimal:
-    point = spelling.decimal or "."
+    point, text = spelling.decimal or ".", text.translate(_FULL_WIDTH)
     if spelling.decimal is None and "," in text and _EITHER.fullmatch(text):
         raise ValueError(_TWO_NUMBERS)
     if _GROUPED[point].fullmatch(text):
@@ -72,7 +75,7 @@ def _decimal(text: str, spelling: Spelling) -> Decimal:
     elif _GROUPED[other := "," if point == "." else "."].fullmatch(text):
         raise ValueError(f"has {other!r} as its decimal mark. If all do, pass decimal={other!r}")
     try:
-        return Decimal(text)
+        return Decimal(text.replace("_", "?"))  # Python alone reads 2024_01 as a number.
     except InvalidOperation:
         raise ValueError(f"is not a number. {_OWN_WAY}") from None
 
@@ -150,7 +153,7 @@ _OWN_WAY = "To read such cells your own way, give types= a function for the colu
 
 NUMBERS: dict[Any, Callable[[str, Spelling], Any]] = {int: _int, float: _float, Decimal: _decimal}
 DATES: dict[Any, Callable[[str, Spelling], Any]] = {date: _date, datetime: _datetime}
-KNOWN = {**NUMBERS, **DATES, bool: _bool}
+KNOWN = {**NUMBERS, **DATES, bool: _bool, np.bool_: _bool}
 _QUICK: dict[Any, Callable[[str], Any]] = {
     int: int,
     float: float,
@@ -167,7 +170,9 @@ def convert(
 ) -> tuple[list[Any], dict[int, Exception]]:
     """A column's values, and the errors by row. An empty cell of a known type is None."""
     careful = KNOWN.get(kind)
-    quick = None if kind is float and spelling.decimal == "," else _QUICK.get(kind)
+    quick = _QUICK.get(kind)
+    if kind in NUMBERS and ("_" in "".join(cells) or (kind is float and spelling.decimal == ",")):
+        quick = None
     values: list[Any] = []
     errors: dict[int, Exception] = {}
     while len(values) < len(cells):

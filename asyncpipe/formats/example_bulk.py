@@ -19,6 +19,7 @@ Offsets = NDArray[np.intp]
 _FIRST, _SECOND, _THIRD = 0x0A, 0x12, 0x1A  # The tags of fields 1 to 3 when they have a length.
 _TAGS = {BYTES: _FIRST, FLOATS: _SECOND, INTEGERS: _THIRD}
 _LONGEST_VARINT = 10
+_WORTH_A_SLICE = 32  # Longer lists are copied one by one, and shorter ones gathered by index.
 
 
 class _Unusual(Exception):
@@ -117,7 +118,10 @@ def _column(data: bytes, codes: Codes, at: Offsets, stops: Offsets, feature: Fea
         starts[filled] = _sole(codes, at[filled], stops[filled])
         sizes = stops - starts
         ends = sizes.cumsum()
-        packed = codes.take(np.repeat(stops - ends, sizes) + np.arange(ends[-1]))
+        if ends[-1] > _WORTH_A_SLICE * len(at):
+            packed = np.frombuffer(bytearray().join(slices(data, starts, stops)), np.uint8)
+        else:
+            packed = codes.take(np.repeat(stops - ends, sizes) + np.arange(ends[-1]))
         if feature.kind == FLOATS:
             _expect(sizes & 3 == 0)
             values, counts = packed.view("<f4"), sizes >> 2

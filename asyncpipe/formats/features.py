@@ -46,7 +46,9 @@ class Feature:
         self.size = math.prod(self.shape)  # Negative if any multiple of it will do.
         self.text = self.dtype.kind == "U"
         self.plain = any(dtype is kind for kind in (int, float, bool))
-        self.default = None if default is None else self._checked_default(default)
+        self.default: Any = None
+        if default is not None:
+            self.default = self._checked_default(default)
 
     def __repr__(self) -> str:
         name = self.dtype.name if not self.plain else type(self.dtype.type(0).item()).__name__

@@ -125,9 +125,11 @@ def _are_sound(headers: NDArray[np.uint8]) -> NDArray[np.bool_]:
     checksum = headers[:, 148:156]
     total = headers.sum(axis=1, dtype=np.uint16) - checksum.sum(axis=1, dtype=np.uint16)
     # Most programs write six digits, a NUL and a space; some write seven digits.
-    seven = checksum[:, 6] >> 3 == 6
+    digits = checksum >> 3 == 6
     stated = _octal(checksum[:, :7])
-    sound: NDArray[np.bool_] = np.where(seven, stated, stated >> 3) == total + _EIGHT_SPACES
+    sound: NDArray[np.bool_] = np.where(digits[:, 6], stated, stated >> 3) == total + _EIGHT_SPACES
+    sound &= digits[:, :6].all(axis=1) & (digits[:, 6] | (checksum[:, 6] == 0))
+    sound &= checksum[:, 7] & 0xDF == 0  # A NUL or a space.
     sound &= (headers[:, 124:135] >> 3 == 6).all(axis=1) & (headers[:, 135] & 0xDF == 0)
     return sound
 

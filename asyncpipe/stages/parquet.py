@@ -73,16 +73,18 @@ class ReadParquet(FileNode):
         stream = self._batches(_fetched(context, file, groups), decoder, first, given)
         batches = Buffer(context, stream, 2)
         context.scope.defer(batches.release)
+        failed = None
         while not context.stop.requested and (chunk := await batches.get(everything=False)):
             batch: _Batch = chunk.items[0]
+            if batch.group == failed:
+                continue
             try:
                 for items, ends in self._elements(batch):
                     context.meter.failures_in_a_row = 0
                     yield Chunk(items, partial(_state, file.version, batch.group, ends, skipped))
             except DAMAGE as error:
-                skipped = await self.skip(
-                    context, skipped, _problem(error), f"row group {batch.group}"
-                )
+                failed = batch.group
+                skipped = await self.skip(context, skipped, _problem(error), f"row group {failed}")
 
     async def _read_footer(self, file: RandomFile) -> Decoder:
         tail = await file.read(max(0, file.size - _TAIL), file.size)

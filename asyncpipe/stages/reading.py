@@ -62,6 +62,10 @@ class FileNode(Node):
         return zlib.crc32(where.encode(), skipped)
 
 
+class _Numbered(Enumerate):
+    inner = True
+
+
 class ReadFiles(Interleave):
     """One file after another, with the next ones opened early. `read(file, number)` reads one."""
 
@@ -69,7 +73,7 @@ class ReadFiles(Interleave):
         model = read(File(""), 0)
         self.kind = model.kind
         super().__init__(
-            Enumerate(files, 0), partial(_lane, read), 1, 1,
+            _Numbered(files, 0), partial(_lane, read), 1, 1,
             concurrency=None, ordered=True, executor=None, fn_executor="loop",
         )  # fmt: skip
         self.name, self.content = model.kind, model.content
