@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Sequence,
+)
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, TypeVar, Unpack, overload
 
 from asyncpipe.core import checks
 from asyncpipe.core.checks import AUTOTUNE, Autotune
@@ -34,12 +42,11 @@ from asyncpipe.stages.slicing import Enumerate, Repeat, Skip, Take
 from asyncpipe.stages.windowing import Pack, Window
 from asyncpipe.storage.config import Storage
 
-if TYPE_CHECKING:
-    import numpy as np
-
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
 Lane = Iterable[U] | AsyncIterable[U]
+Later = Coroutine[Any, Any, U]
+AnyFn = Callable[..., Any]
 Side = Literal["right", "left"]
 Framework = Literal["cupy", "torch"]
 
@@ -52,24 +59,23 @@ class Pipeline(Plan, Generic[T]):
     __slots__ = ()
 
     @overload
-    def map(
-        self, fn: Callable[[T], Awaitable[U]], **options: Unpack[CallOptions]
-    ) -> Pipeline[U]: ...
+    def map(self, fn: Callable[[T], Later[U]], **options: Unpack[CallOptions]) -> Pipeline[U]: ...
     @overload
     def map(self, fn: Callable[[T], U], **options: Unpack[CallOptions]) -> Pipeline[U]: ...
     @overload
+    def map(self, fn: AnyFn, *, unpack: bool, **options: Unpack[CallOptions]) -> Pipeline[Any]: ...
+    @overload
     def map(
         self,
-        fn: Callable[..., Any],
+        fn: AnyFn,
         *,
-        unpack: bool = False,
-        input_col: Columns = None,
+        input_col: Columns,
         output_col: Column = None,
         **options: Unpack[CallOptions],
     ) -> Pipeline[Any]: ...
     def map(
         self,
-        fn: Callable[..., Any],
+        fn: AnyFn,
         *,
         unpack: bool = False,
         input_col: Columns = None,
@@ -97,25 +103,34 @@ class Pipeline(Plan, Generic[T]):
     @overload
     def random_map(
         self,
-        fn: Callable[[T, np.random.Generator], Awaitable[U] | U],
+        fn: Callable[..., Later[U]],
         *,
         seed: int | None = None,
+        unpack: bool = False,
         **options: Unpack[CallOptions],
     ) -> Pipeline[U]: ...
     @overload
     def random_map(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., U],
         *,
         seed: int | None = None,
         unpack: bool = False,
-        input_col: Columns = None,
+        **options: Unpack[CallOptions],
+    ) -> Pipeline[U]: ...
+    @overload
+    def random_map(
+        self,
+        fn: AnyFn,
+        *,
+        seed: int | None = None,
+        input_col: Columns,
         output_col: Column = None,
         **options: Unpack[CallOptions],
     ) -> Pipeline[Any]: ...
     def random_map(
         self,
-        fn: Callable[..., Any],
+        fn: AnyFn,
         *,
         seed: int | None = None,
         unpack: bool = False,
@@ -132,7 +147,7 @@ class Pipeline(Plan, Generic[T]):
 
     def filter(
         self,
-        fn: Callable[..., Any],
+        fn: AnyFn,
         *,
         unpack: bool = False,
         input_col: Columns = None,

@@ -17,7 +17,7 @@ class Cursor:
         self.items: list[Any] = []
         self.offset = 0
         self.at: After = partial(constant, state)
-        self._after = self.at
+        self._after: After = self.at
 
     @property
     def available(self) -> int:

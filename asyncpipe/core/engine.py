@@ -20,6 +20,7 @@ from asyncpipe.core.node import Node
 from asyncpipe.core.scope import Signal, Stop, is_our_cancel
 
 _EXIT_SECONDS = 1.0
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class _Bridge:
@@ -60,8 +61,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_bridge.forget)
 
 
+def _without_our_frames(error: BaseException) -> BaseException:
+    """Each stage adds three frames that say nothing, and that would keep its buffers alive."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        frames = frames.tb_next
+    return error.with_traceback(frames)
+
+
 class Engine:
-    """Starts at the first pull: on the running loop for `pull`, on the bridge for `pull_blocking`."""
+    """Starts at the first pull: `pull` uses the running loop, `pull_blocking` the bridge."""
 
     def __init__(
         self,
@@ -194,7 +203,7 @@ class Engine:
         except BaseException as error:
             if is_our_cancel(error):
                 raise
-            self._error = threads.raisable(error)
+            self._error = _without_our_frames(threads.raisable(error))
 
     def _finish(self, task: asyncio.Task[None] | None = None) -> None:
         if task is not None and task.cancelled() and not self._cancelled:

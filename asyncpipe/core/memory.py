@@ -86,7 +86,7 @@ class Hold:
 
     @property
     def room(self) -> int:
-        """Bytes that may be added. No buffer gets over half, so an early one cannot starve the rest."""
+        """Bytes that may be added. No buffer gets over half, so that none starves the rest."""
         budget = self._budget
         return min(budget.limit - budget.used, budget.limit // 2 - self.size)
 

@@ -28,6 +28,7 @@ class Meter:
         self.buffered = 0
         self.retries = 0
         self.skipped = 0
+        self.lossy = False  # One of its lanes skips errors.
         self.failures_in_a_row = 0
 
     def child(self, slot: int, name: str, kind: str) -> "Meter":

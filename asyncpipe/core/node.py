@@ -50,6 +50,7 @@ class Node:
     """
 
     kind: str
+    traits: Traits
     length: float | None = None  # An int, ENDLESS, or None when unknown.
     indexed = False
     replays = False  # Resumes by reading some of its input again.

@@ -105,7 +105,10 @@ class Replay:
     """
 
     def __init__(self, context: Context, source: Node, saved: State) -> None:
-        self.oldest, state, self.newest, self._expected = saved or (0, None, 0, None)
+        oldest, state, newest, expected = saved or (0, None, 0, 0)
+        self.oldest: int = oldest
+        self.newest: int = newest
+        self._expected: int = expected
         self.origin = Mark(self.oldest, partial(constant, state))
         self._name = context.meter.name
         stream = context.descend(replayed=True).open(source, state)

@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from contextlib import nullcontext
 from typing import Any, Literal, TypedDict
 
-from asyncpipe.core import checks, machine
+from asyncpipe.core import checks
 from asyncpipe.core.checks import AUTOTUNE, Autotune
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
@@ -15,7 +15,6 @@ from asyncpipe.core.faults import OnError
 from asyncpipe.core.node import Node
 from asyncpipe.executors.attempts import RateLimit
 from asyncpipe.executors.runners import Around, LoopRunner, Runner, ThreadRunner
-from asyncpipe.tuning.controller import Controller
 
 Placement = Literal["thread", "process", "loop"] | Executor | None
 Retryable = type[BaseException] | tuple[type[BaseException], ...]
@@ -126,18 +125,6 @@ def plain_runner(executor: Placement, context: Context, owner: Node) -> Runner:
 
         return ExecutorRunner(executor, around, owner=owner)
     return LoopRunner(around) if executor == "loop" else ThreadRunner(around)
-
-
-def controller(placement: str, learned: int) -> Controller:
-    """Where AUTOTUNE starts, how far it may go, and its largest step. Processes are dear to try."""
-    cores = machine.cores()
-    start, ceiling, stride = {
-        "task": (16, 1024, 4.0),
-        "thread": (min(cores, 8), 256, 4.0),
-        "process": (cores, 4 * cores, 2.0),
-        "loop": (1, 1, 1.0),
-    }.get(placement, (2 * cores, 1024, 2.0))
-    return Controller(learned or start, ceiling, stride)
 
 
 def around_calls(context: Context, source: Node) -> Around:

@@ -10,18 +10,21 @@ from time import perf_counter
 from types import CoroutineType
 from typing import Any, NamedTuple
 
+from asyncpipe.core import machine
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import Dropped
 from asyncpipe.core.memory import weigh_all
+from asyncpipe.core.node import Node
 from asyncpipe.core.pace import MOST_BYTES, resize
 from asyncpipe.core.scope import Signal
 from asyncpipe.executors.job import Failure, Job, Wave
 from asyncpipe.executors.runners import Runner
-from asyncpipe.tuning.controller import Tuner
+from asyncpipe.tuning.controller import Tuner, controller_for
 
 _PATIENCE = 5  # A job is cut short after this many times its budget.
 _JOBS_A_WORKER = 4
 _MOST_JOBS_A_WORKER = 64
+_SATURATED = 0.7
 _NEVER = 1 << 63
 
 
@@ -42,7 +45,8 @@ class Outcome(NamedTuple):
 class Dispatcher:
     """`submit` while `wants_input`; `collect` after `supply` wakes.
 
-    Unless `tolerant`, nothing is started beyond a failure, and it is collected last.
+    Unless `tolerant`, nothing is started beyond a failure, and it is collected last. The
+    concurrency is the runner's limit or, given a `tuned` node to remember it on, AUTOTUNE.
     """
 
     def __init__(
@@ -55,7 +59,7 @@ class Dispatcher:
         ordered: bool = True,
         tolerant: bool = False,
         keep_inputs: bool = False,
-        tuner: Tuner | None = None,
+        tuned: Node | None = None,
     ) -> None:
         self.supply = Signal()
         self.room = Signal()
@@ -63,7 +67,10 @@ class Dispatcher:
         self.wanted: Callable[[int, int], bool] | None = None
         # Set by the owner: the runner and function to go on with if calls give coroutines.
         self.promote: Callable[[], tuple[Runner, Callable[[Any], Any]]] | None = None
-        self._runner, self._fn, self._tuner = runner, fn, tuner
+        self._runner, self._fn, self._tuned = runner, fn, tuned
+        self._tuner: Tuner | None = None
+        self._learned = context.meter.notes.get(Tuner, tuned and tuned.learned)
+        self._placement = ""
         self._buffer_size = buffer_size
         self._ordered, self._tolerant, self._keep_inputs = ordered, tolerant, keep_inputs
         self._meter = context.meter
@@ -84,7 +91,7 @@ class Dispatcher:
         # Later lanes and rounds start from what earlier ones found.
         self._notes = context.meter.notes.setdefault(runner.placement, [1, 0])
         self._job_size, self._result_bytes = self._notes
-        self._show(runner.limit)
+        self._follow_placement()
         context.scope.defer(self.close)
 
     @property
@@ -129,7 +136,8 @@ class Dispatcher:
         self.dispatch()
 
     def collect(self) -> list[Outcome]:
-        done, outcomes = self._done, []
+        done = self._done
+        outcomes: list[Outcome] = []
         if self._ordered:
             while self._next in done and not (outcomes and self._next > self._failed_at):
                 outcomes.append(done.pop(self._next))
@@ -207,6 +215,8 @@ class Dispatcher:
         if job.size > 1 and self._watchdog is None:
             self._watchdog = self._loop.call_later(_PATIENCE * budget, self._cut_slow_jobs)
         self._runner.submit(job)
+        if self._runner.placement != self._placement:
+            self._follow_placement()
 
     def _finished(self, job: Job) -> None:
         if job not in self._running:
@@ -231,13 +241,23 @@ class Dispatcher:
         if self._tuner is not None:
             limit = self._tuner.record(job.began, perf_counter(), count, pressure)
             if limit != self._runner.limit:
-                self._runner.limit = limit
-                self._show(limit)
+                self._set_limit(limit)
 
-    def _show(self, limit: int) -> None:
+    def _follow_placement(self) -> None:
+        """Where calls run may show only with the first of them, and decides how they are tuned."""
+        self._meter.placement = self._placement = self._runner.placement
+        if self._tuned is not None:
+            controller = controller_for(self._placement, self._learned)
+            self._tuner = Tuner(controller, self._meter, machine.cores(), _SATURATED)
+            self._meter.tuned, self._meter.peak_concurrency = True, 1
+        self._set_limit(self._tuner.controller.value if self._tuner else self._runner.limit)
+
+    def _set_limit(self, limit: int) -> None:
         meter = self._meter
-        meter.placement = self._runner.placement
-        meter.concurrency, meter.peak_concurrency = limit, max(limit, meter.peak_concurrency)
+        self._runner.limit = meter.concurrency = limit
+        meter.peak_concurrency = max(limit, meter.peak_concurrency)
+        if self._tuned is not None:
+            self._tuned.learned = limit
 
     def _harvest(self, job: Job) -> bool:
         """Move the job's new results to the outcomes, and say whether it has made any in all."""
@@ -247,9 +267,8 @@ class Dispatcher:
         job.collected += len(results)
         self._running_count -= len(results)
         start = job.start + first
-        if self.promote is not None and type(results[0]) is CoroutineType:
+        if self.promote is not None and CoroutineType in map(type, results):
             self._runner, self._fn = self.promote()
-            self._show(self._runner.limit)
             self._coroutines += [result for result in results if type(result) is CoroutineType]
             for offset, result in enumerate(results):
                 self._start(_Premade(result), [job.items[first + offset]], start + offset, Wave())
@@ -328,6 +347,8 @@ class Dispatcher:
 
     def close(self) -> None:
         self.restart(0)
+        if self._tuned is not None and self._tuner is not None:
+            self._tuned.learned = self._meter.notes[Tuner] = self._tuner.controller.settled
         if self._watchdog is not None:
             self._watchdog.cancel()
         self._discard(self._coroutines)

@@ -1,4 +1,4 @@
-"""A job is a run of elements handed to a worker in one go, so that they share the cost of the hop."""
+"""A job is a run of elements handed to a worker in one go, to share the cost of the hop."""
 
 import inspect
 from collections.abc import Callable

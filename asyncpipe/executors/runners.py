@@ -72,9 +72,7 @@ class ThreadRunner(Runner):
         self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._workers = 0
         self._unfinished = 0
-        self._leaving: list[
-            None
-        ] = []  # A token for each thread that should leave before its next job.
+        self._leaving: list[None] = []  # A token for each thread that should leave.
         self._abandoned: set[Job] = set()
         self._closed = False
 
@@ -99,7 +97,7 @@ class ThreadRunner(Runner):
         self._staff()
 
     def work(self) -> None:
-        """The life of one thread. A subclass wraps this to give each thread something of its own."""
+        """The life of one thread. A subclass wraps this to give each something of its own."""
         while (job := self._queue.get()) is not None:
             self.execute(job)
             threads.notify(self._loop, self._finished, job)

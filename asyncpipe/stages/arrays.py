@@ -1,4 +1,4 @@
-"""`from_arrays`: slices along the first axis, always as copies, so that the source cannot change."""
+"""`from_arrays`: slices along the first axis, as copies, so that the source cannot change."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class FromArrays(Indexed):
         first_axes = {column.shape[:1] for column in columns.values()}
         if len(first_axes) != 1 or () in first_axes:
             raise ArgumentError(
-                f"from_arrays needs arrays with the same first axis, but {shapes or 'there are none'}"
+                f"from_arrays needs arrays with one first axis, but {shapes or 'there are none'}"
             )
         self._rows = len(next(iter(columns.values())))
         super().__init__(rows=self._rows)

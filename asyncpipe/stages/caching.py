@@ -1,24 +1,25 @@
 """`cache`: the first complete pass is kept, pickled, so that no later stage can change it.
 
-State while it fills: `["fill", upstream's]`. A run resumed there goes on without caching.
-State while it serves: `["read", count, which pass]`. If the cache is gone it is built again first.
+State: `[count, check]`, the same whether it is filling or serving. A run resumed without the cache
+fills it from the start. Where errors are skipped upstream, that could give other elements, so
+`check` is then a hash of upstream's state at the element; otherwise it is 0.
 """
 
-import asyncio
 import importlib
 import io
 import logging
 import os
 import pickle
 from collections.abc import Callable
+from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from asyncpipe.core.buffer import Buffer
-from asyncpipe.core.chunk import Chunk, State, Stream, tagged
+from asyncpipe.core.chunk import After, Chunk, State, Stream, join
 from asyncpipe.core.context import Context
-from asyncpipe.core.errors import ArgumentTypeError, ElementError, StateError, StorageError
+from asyncpipe.core.errors import ArgumentTypeError, ElementError, StateError
 from asyncpipe.core.faults import locate
 from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.meter import Meter
@@ -26,27 +27,25 @@ from asyncpipe.core.node import Node
 from asyncpipe.core.spans import checksum
 from asyncpipe.core.threads import off_loop
 from asyncpipe.stages.cache_stores import FileWriter, MemoryWriter, Stored, open_stored
-from asyncpipe.stages.files import ListFiles
+from asyncpipe.stages.files import ListFiles, file_versions
 from asyncpipe.stages.fingerprint import fingerprint
 from asyncpipe.storage.config import File, digest, identity, shown
-from asyncpipe.storage.reader import file_version
 
 T = TypeVar("T")
 
 _FRAME_BYTES = 1 << 19
 _FRAME_ELEMENTS = 1 << 13
-_CHECKS_AT_ONCE = 64
 
 logger = logging.getLogger("asyncpipe")
 
 
 class Cache(Node):
     kind = "cache"
+    replays = True
 
     def __init__(self, source: Node, path: str | os.PathLike[str] | None, key: Any) -> None:
         if path is not None and (not isinstance(path, str | os.PathLike) or "://" in str(path)):
             raise ArgumentTypeError(f"cache takes a local folder, or None for memory, not {path!r}")
-        self.replays = path is None
         super().__init__(source)
         self._path = None
         if path is not None:
@@ -60,30 +59,35 @@ class Cache(Node):
 
     async def run(self, context: Context, state: State) -> Stream:
         context = context.descend(epoch=0, numbered=True, path=(), rounds=0, replayed=True)
-        if state is not None and state[0] == "fill":
-            async for items, after, _ in context.open(self.source, state[1]):
-                yield Chunk(items, partial(tagged, "fill", after))
-            return
+        done, check = state or (0, 0)
         listed = [await node.versions(context) for node in self._listings()]
-        stored = await self._find(context, listed)
-        if stored is None:
-            async for chunk in self._fill(context, listed):
-                if state is None:
-                    yield chunk
+        if (stored := await self._find(context, listed)) is None:
+            position, stream = 0, self._fill(context, listed)
+        else:
+            position = max(0, done - 1)
+            stream = self._serve(context, stored, position)
+        async with aclosing(stream):
+            async for chunk in stream:
+                passed, position = done - position, position + len(chunk.items)
+                if 0 < passed <= len(chunk.items) and chunk.after(passed - 1) != [done, check]:
+                    position = -1
+                    break
+                if passed < len(chunk.items):
+                    yield chunk.cut(passed) if passed > 0 else chunk
                 del chunk
-            if state is None or context.stop.requested:
-                return
-            stored = await self._find(context, listed)
-        if stored is None or (state is not None and state[2] != stored.facts["pass"]):
+        if position < done and not context.stop.requested:
             raise StateError(
-                "cannot resume: the cache was built again and holds other elements than the saved "
-                "run read. Start the epoch again with iterate(epoch=state['epoch'])"
+                "cannot resume: the cache holds other elements than the saved run read. A file "
+                "changed, or a skipped error did not recur. Start the epoch again with "
+                "iterate(epoch=state['epoch'])"
             )
-        frames = Buffer(context, _frames(context, stored, state[1] if state else 0))
+
+    async def _serve(self, context: Context, stored: Stored, position: int) -> Stream:
+        frames = Buffer(context, _frames(context, stored, position))
         context.scope.defer(frames.release)
-        while (ready := await frames.get(everything=False)) is not None:
-            yield ready
-            del ready
+        while (chunk := await frames.get(everything=False)) is not None:
+            yield chunk
+            del chunk
 
     def _listings(self) -> list[ListFiles]:
         return [node for node in self.walk() if self._path and isinstance(node, ListFiles)]
@@ -105,7 +109,9 @@ class Cache(Node):
         return None
 
     async def _unchanged(self, context: Context, stored: Stored) -> bool:
-        """Whether the files that were read, also by lanes and by fetch, still have their versions."""
+        """Whether all files that were read, also by lanes and fetch, are as they were."""
+        if not stored.facts["files"]:
+            return True
         files = [node.file for node in self.walk() if hasattr(node, "file")]
         for listing in self._listings():
             view = await listing.view(context)
@@ -113,22 +119,16 @@ class Cache(Node):
         known = {identity(file): file for file in files}
         storages = (getattr(node, "storage", None) for node in self.walk())
         storage = next(filter(None, storages), None)
-        read = iter(stored.facts["files"])
-        changed = []
-
-        async def check() -> None:
-            for key, name, version in read:
-                file = known.get(key) or File(name, storage)
-                try:
-                    same = identity(file) == key and await file_version(context, file) == version
-                except (StorageError, OSError):
-                    same = False
-                if not same or changed:
-                    changed.append(name)
-                    return
-
-        await asyncio.gather(*(context.spawn(check()) for _ in range(_CHECKS_AT_ONCE)))
-        return not changed
+        keys, names, versions = zip(*stored.facts["files"], strict=True)
+        files = [
+            known.get(key) or File(name, storage) for key, name in zip(keys, names, strict=True)
+        ]
+        if tuple(map(identity, files)) != keys:  # A URL whose query was not stored.
+            return False
+        try:
+            return tuple(await file_versions(context, files)) == versions
+        except OSError:
+            return False
 
     async def _fill(self, context: Context, listed: list[list[str]]) -> Stream:
         sources = await self._sources(listed)
@@ -136,25 +136,22 @@ class Cache(Node):
         files: dict[Any, str] = {}
         outer = context.files_read
         reading = context if self._path is None else context.replace(files_read=files)
-        last = None
+        position = 0
         async for items, after, _ in reading.open(self.source, None):
-            await filling.add(items)
-            last = partial(after, len(items) - 1)
-            yield Chunk(items, partial(tagged, "fill", after))
+            lossy = self.traits.lossy or _may_skip(context.meter)
+            checks = _checks(after, len(items)) if lossy else None
+            await filling.add(items, checks)
+            yield Chunk(items, partial(_filled, after, partial(_state, position, checks)))
+            position += len(items)
             del items
         if outer is not None:
             outer.update(files)
         if context.stop.requested:
             return
-        try:
-            ending = checksum([last and last(), _skipped(context.meter)])
-        except StateError:  # No other pass can be told to be the same.
-            ending = int.from_bytes(os.urandom(4))
         facts = {
             # A function that counts its calls, or remembers things, has changed by now.
             "sources": [sources, await self._sources(listed)],
             "files": [[identity(file), shown(file), version] for file, version in files.items()],
-            "pass": int.from_bytes(os.urandom(4)) if self.traits.unordered else ending,
         }
         self._memory = await filling.commit(facts)
 
@@ -170,14 +167,15 @@ class _Filling:
         self._bytes = self._count = self._position = 0
         context.scope.defer(self._discard)
 
-    async def add(self, items: list[Any]) -> None:
+    async def add(self, items: list[Any], checks: list[int] | None) -> None:
         if self._failed:
             return
         if not self._position:
             self._dumps = (await off_loop(importlib.import_module, "cloudpickle")).dumps
         try:
             heavy = weigh_all(items) > _FRAME_BYTES
-            pickled = await off_loop(self._dumps, items) if heavy else self._dumps(items)
+            entry = (items, checks)
+            pickled = await off_loop(self._dumps, entry) if heavy else self._dumps(entry)
         except Exception as error:
             problem = ElementError(f"cache() needs elements that can be pickled: {error}")
             raise locate(problem, self._context, f"from element {self._position} on") from error
@@ -216,8 +214,16 @@ class _Filling:
             await off_loop(self._writer.discard)
 
 
-def _skipped(meter: Meter) -> int:
-    return meter.skipped + sum(map(_skipped, meter.children.values()))
+def _may_skip(meter: Meter) -> bool:
+    """For lanes, which declare themselves only as they open."""
+    return meter.lossy or bool(meter.skipped) or any(map(_may_skip, meter.children.values()))
+
+
+def _checks(after: After, count: int) -> list[int] | None:
+    try:
+        return [checksum(after(index)) for index in range(count)]
+    except StateError:  # A live source, say: such a pipeline is never resumed.
+        return None
 
 
 async def _frames(context: Context, stored: Stored, position: int) -> Stream:
@@ -226,19 +232,26 @@ async def _frames(context: Context, stored: Stored, position: int) -> Stream:
         if context.stop.requested:
             return
         if position < start + count:
-            items = (await off_loop(_load, stored, index))[position - start :]
-            yield Chunk(items, partial(_reading, position, stored.facts["pass"]))
-            position = start + count
+            chunk = await off_loop(_load, stored, index, start)
+            yield chunk.cut(position - start) if position > start else chunk
+            del chunk
         start += count
 
 
-def _load(stored: Stored, index: int) -> list[Any]:
+def _load(stored: Stored, index: int, start: int) -> Chunk:
     frame = stored.frame(index)
-    stream, items = io.BytesIO(frame), []
+    stream, chunks = io.BytesIO(frame), []
     while stream.tell() < len(frame):
-        items += pickle.load(stream)
-    return items
+        items, checks = pickle.load(stream)
+        chunks.append(Chunk(items, partial(_state, start, checks)))
+        start += len(items)
+    return join(chunks)
 
 
-def _reading(position: int, which: int, index: int) -> State:
-    return ["read", position + index + 1, which]
+def _filled(upstream: After, own: After, index: int) -> State:
+    upstream(index)  # Raises if a lane cannot be resumed.
+    return own(index)
+
+
+def _state(start: int, checks: list[int] | None, index: int) -> State:
+    return [start + index + 1, checks[index] if checks else 0]

@@ -110,7 +110,7 @@ def _listed(values: set[Any]) -> str:
 def _from_numbers(values: list[Any], kinds: set[type], path: Path) -> Any:
     kind = next((kind for kind in (complex, float, int) if kind in kinds), bool if kinds else float)
     try:
-        array = np.array(values, _PYTHON_DTYPES[kind])
+        array: Any = np.array(values, _PYTHON_DTYPES[kind])
     except OverflowError:
         if kind is int and min(values) >= 0 and max(values) < 1 << 64:
             return np.array(values, np.uint64)
@@ -185,7 +185,7 @@ class Padding(NamedTuple):
         checks.choice("side", side, "right", "left")
         return cls(shapes, value, side, checks.flag("lengths", lengths))
 
-    def unless(self, collate: Callable[..., Any] | None) -> Callable[..., Any]:
+    def unless(self, collate: Callable[..., Any] | None) -> Any:
         if collate is not None and repr(self) != repr(Padding()):
             raise ArgumentError("collate replaces the padding, so give one or the other")
         return self if collate is None else collate

@@ -76,7 +76,7 @@ class OnColumns(Adapter):
         except (LookupError, TypeError) as error:
             has = f"the keys {list(element)}" if isinstance(element, Mapping) else "no such column"
             error.add_note(
-                f"asyncpipe: input_col is {self.inputs}, and this {type(element).__name__} has {has}"
+                f"asyncpipe: input_col is {self.inputs}; this {type(element).__name__} has {has}"
             )
             raise
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import compress
+from itertools import compress, count, repeat
 from typing import Any
 
 from asyncpipe.core.chunk import Chunk, State, Stream
@@ -88,16 +88,19 @@ class RandomMap(Map):
     ) -> None:
         super().__init__(source, fn, calls)
         self.declare_random(seed)
+        # One function for all epochs, so that worker processes keep what it has loaded.
+        self._call = partial(_call_with_generator, fn)
 
     def function(self, context: Context) -> Callable[[Any], Any]:
-        return partial(_call_with_generator, self.fn, context.random_key(self))
+        return self._call
 
     def arguments(self, context: Context, span: Span) -> list[Any]:
-        return list(enumerate(span.items, span.start))
+        return list(zip(span.items, repeat(context.random_key(self)), count(span.start)))
 
     def element(self, argument: Any) -> Any:
-        return argument[1]
+        return argument[0]
 
 
-def _call_with_generator(fn: Callable[..., Any], key: int, numbered: tuple[int, Any]) -> Any:
-    return fn(numbered[1], generator(key, numbered[0]))
+def _call_with_generator(fn: Callable[..., Any], argument: tuple[Any, int, int]) -> Any:
+    element, key, position = argument
+    return fn(element, generator(key, position))

@@ -3,6 +3,7 @@
 Pickle will not do: its bytes depend on line numbers, set order and which strings are shared.
 """
 
+import copyreg
 import hashlib
 import sysconfig
 import types
@@ -114,8 +115,10 @@ def _object_parts(value: Any) -> Iterator[Any]:
     if hasattr(type(value), "__wrapped__") or "__wrapped__" in getattr(value, "__dict__", ()):
         yield value.__wrapped__
     try:
-        reduced = value.__reduce_ex__(4)
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     except Exception:  # A lock or a connection, which has no say in the output.
+        yield getattr(value, "__name__", None)
         return
     if isinstance(reduced, str):
         yield reduced

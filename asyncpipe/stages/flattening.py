@@ -141,7 +141,8 @@ class Unbatch(Node):
     async def run(self, context: Context, state: State) -> Stream:
         saved, skip = state or (None, 0)
         async for span in Replay(context, self.source, saved).spans:
-            first, starts = span.start, []
+            first = span.start
+            starts: list[int] = []
             items: list[Any] = []
             tickets: list[Any] = []
             for position, batch in enumerate(span.items, span.start):

@@ -20,7 +20,7 @@ class Group(NamedTuple):
 
 
 class Rule:
-    """Complete groups gather in `full`. `add` raises ElementError at the element that it rejects."""
+    """Complete groups gather in `full`. `add` raises ElementError at an element it rejects."""
 
     appetite = 16  # How many elements to offer at a time, where few should be held.
     keyed = False  # Its elements are (key, element) pairs.
@@ -133,7 +133,8 @@ class ByLength(Rule):
         self._buckets: list[list[Any]] = [[] for _ in sizes]
         self._tickets: list[list[Any]] = [[] for _ in sizes]
         self._firsts: list[Mark | None] = [None] * len(sizes)
-        self._replayed_until, self._held_from = (state[0][2], state[1]) if state else (0, [])
+        self._replayed_until: int = state[0][2] if state else 0
+        self._held_from: list[int | None] = state[1] if state else []
 
     @property
     def oldest(self) -> int | None:

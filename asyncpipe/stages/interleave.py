@@ -297,7 +297,7 @@ class _Cycle:
         return Chunk(_weave(parts, block, used), after)
 
     def _after(self, order: list[int], block: int, used: int) -> After:
-        lanes = [lane and (lane.mark, lane.at, lane.offset) for lane in self._slots]
+        lanes = [(lane.mark, lane.at, lane.offset) if lane else None for lane in self._slots]
         return partial(_state, lanes, self._lanes.newest, order, block, used)
 
 

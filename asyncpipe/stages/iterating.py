@@ -154,7 +154,7 @@ async def one_by_one(source: AsyncGenerator[Any, None]) -> Lists:
 
 
 async def read_ahead(context: Context, source: AsyncGenerator[Any, None]) -> Lists:
-    """Run `source` in one task, so that its cancel scopes stay valid, and give what has gathered."""
+    """Run `source` in one task, so that its cancel scopes stay valid, and give what gathers."""
     gathered: list[Any] = []
     arrived, taken = Signal(), Signal()
     hold, pace = Hold(context.shared.budget, context.meter), Pace()

@@ -23,7 +23,7 @@ _LONGEST_AT_ONCE = 1 << 16
 
 
 class Laned(Node):
-    """A stage with lanes. They may hold random stages, so it counts epochs and lends them a seed."""
+    """A stage with lanes. They may hold random stages, so it counts epochs and lends a seed."""
 
     replays = flushes = True
 
@@ -97,6 +97,7 @@ class Lane(Node):
         if isinstance(result, Plan):
             node = result._node
             problem = _check(node, context)
+            context.meter.lossy |= bool(node.traits.lossy)
             stages = zlib.crc32("".join(node.signature()).encode())
             if state is not None and (isinstance(state, int) or state[0] != stages):
                 raise _other_lane()

@@ -24,7 +24,9 @@ class InOrder:
 
     def __init__(self, context: Context, source: Node, state: State, *, bare: bool) -> None:
         self._bare = bare  # The state is upstream's alone.
-        self._done, upstream, self._hash = (0, state, 0) if bare else state or (0, None, 0)
+        done, upstream, dropped = (0, state, 0) if bare else state or (0, None, 0)
+        self._done: int = done
+        self._hash: int = dropped
         self._hashing = context.lineage.replayed
         self._trail = Trail()
         self.spans = spans(context.open(source, upstream), self._done, upstream)

@@ -4,11 +4,11 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, nullcontext
-from itertools import chain
+from itertools import chain, pairwise
 from types import CoroutineType
 from typing import Any
 
-from asyncpipe.core import faults, machine
+from asyncpipe.core import faults
 from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import Dropped
@@ -16,15 +16,12 @@ from asyncpipe.core.node import Node
 from asyncpipe.core.scope import is_our_cancel
 from asyncpipe.core.spans import Span
 from asyncpipe.executors.attempts import call_on, with_attempts, within
-from asyncpipe.executors.calls import Calls, around_calls, controller, plain_runner, stepping
+from asyncpipe.executors.calls import Calls, around_calls, plain_runner, stepping
 from asyncpipe.executors.dispatch import Abandoned, Dispatcher, Outcome
 from asyncpipe.executors.job import Failure, is_async
 from asyncpipe.executors.runners import Runner, TaskRunner
 from asyncpipe.stages.columns import unwrapped
 from asyncpipe.stages.ledgers import AnyOrder, InOrder
-from asyncpipe.tuning.controller import Tuner
-
-_SATURATED = 0.7
 
 
 def function_name(fn: Callable[..., Any]) -> str:
@@ -116,7 +113,7 @@ class Map(Node):
 
 
 class _Running:
-    """One opening of a map: a task feeds the dispatcher, and `deliver` makes chunks of its outcomes."""
+    """One opening of a map: a task feeds the dispatcher, and `deliver` makes chunks."""
 
     def __init__(self, node: Map, context: Context, state: State) -> None:
         self._node, self._context = node, context
@@ -141,16 +138,7 @@ class _Running:
         else:
             runner = node.runner(context)
             context.scope.defer(runner.close)
-        tuner = None
         runner.limit = calls.concurrency or 1
-        if calls.concurrency is None:
-            learned = context.meter.notes.get(Tuner, node.learned)
-            tuning = controller(runner.placement, learned)
-            tuner = Tuner(tuning, context.meter, machine.cores(), _SATURATED)
-            runner.limit = node.learned = tuning.value
-            context.meter.tuned = True
-            context.scope.defer(self._remember)
-        self._tuner = tuner
         plain, on_tasks = runner, isinstance(runner, TaskRunner)
         if calls.one_by_one and not on_tasks:
             runner = self._task_runner(plain)
@@ -161,7 +149,8 @@ class _Running:
         dispatcher = Dispatcher(
             context, runner, fn,
             buffer_size=calls.buffer_size, ordered=ordered, keep_inputs=node.selects,
-            tolerant=self._serving or calls.on_error != "raise", tuner=tuner,
+            tolerant=self._serving or calls.on_error != "raise",
+            tuned=node if calls.concurrency is None else None,
         )  # fmt: skip
         if self._serving:
             dispatcher.wanted = self._wanted
@@ -170,10 +159,6 @@ class _Running:
                 lambda: (self._task_runner(plain), self._awaiting(functools.partial(_settled, fn)))
             )
         return dispatcher
-
-    def _remember(self) -> None:
-        assert self._tuner is not None
-        self._node.learned = self._context.meter.notes[Tuner] = self._tuner.controller.settled
 
     def _task_runner(self, like: Runner) -> Runner:
         runner = TaskRunner(self._context)
@@ -264,8 +249,6 @@ class _Running:
             items += results
             if error is not None:
                 break
-        if self._tuner is not None:
-            node.learned = self._tuner.controller.value
         kept = places[0] if len(places) == 1 else _chained(places)
         if self._serving:
             tickets = self._hand_on(runs, kept)
@@ -319,6 +302,6 @@ def _chained(places: list[Sequence[int]]) -> Sequence[int]:
     """The positions as one sequence; still a range if they are consecutive."""
     if all(type(place) is range for place in places):
         first, last = places[0][0], places[-1][-1]
-        if all(a[-1] + 1 == b[0] for a, b in zip(places, places[1:], strict=False)):
+        if all(a[-1] + 1 == b[0] for a, b in pairwise(places)):
             return range(first, last + 1)
     return list(chain.from_iterable(places))

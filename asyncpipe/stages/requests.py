@@ -12,12 +12,13 @@ from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream, Ticket
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ElementError
 from asyncpipe.core.node import Node
+from asyncpipe.core.pace import Pace
 from asyncpipe.core.scope import Signal
 from asyncpipe.core.spans import Span
 from asyncpipe.executors.dispatch import Abandoned
 from asyncpipe.stages.grouping import Rule
 
-_TAKEN_AT_ONCE = 64
+_MOST_AT_ONCE = 64
 _OVERTAKEN = 256  # A rare bucket leaves, full or not, once this many requests have passed it.
 
 
@@ -36,7 +37,8 @@ class Backlog:
 
         In strict order an overloaded service would only ever start requests about to expire.
         """
-        waiting, taken = self.waiting, []
+        waiting = self.waiting
+        taken: list[Entry] = []
         while waiting and _has_left(waiting[0][1]):
             waiting.popleft()
         pop = waiting.pop if len(waiting) > count and waiting[0][1].late else waiting.popleft
@@ -61,10 +63,11 @@ class Requests(Node):
         if not context.shared.serving:
             raise ArgumentError("requests() is the input of a service: end the pipeline in serve()")
         inbox: Backlog = context.shared.bound[self]
+        pace = Pace()  # Few at a time for slow stages, so that the rest can still be reordered.
         while True:
             while not inbox.waiting:
                 await inbox.changed.wait()
-            if taken := inbox.take(_TAKEN_AT_ONCE):
+            if taken := inbox.take(min(pace.next_size(), _MOST_AT_ONCE)):
                 yield Chunk([item for item, _ in taken], NO_STATE, [ticket for _, ticket in taken])
                 del taken
 

@@ -53,9 +53,9 @@ class Skip(Indexed):
     def __init__(self, source: Node, count: int) -> None:
         if source.traits.reshuffled and count:
             raise ArgumentError(
-                "skip() after a shuffle that changes with the epoch passes over other elements each "
-                "time, so a split made with take() and skip() would leak. Split first and shuffle "
-                "the parts, or use shuffle(seed=..., reshuffle=False)"
+                "skip() after a shuffle that changes with the epoch passes over other elements "
+                "each time, so a split made with take() and skip() would leak. Split first and "
+                "shuffle the parts, or use shuffle(seed=..., reshuffle=False)"
             )
         super().__init__(source, count=count)
         self._count = count

@@ -113,7 +113,7 @@ class Pack(Node):
             tokens = np.asarray(None)
         if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
             raise ElementError(
-                f"pack needs flat sequences of integers, and this is a {type(sequence).__name__} of "
+                f"pack needs flat sequences of integers, not a {type(sequence).__name__} of "
                 f"{tokens.dtype} with shape {tokens.shape}: map each element to its tokens first"
             )
         if tokens.dtype == np.uint64 and tokens.size and tokens.max() >= 1 << 63:

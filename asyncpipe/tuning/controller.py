@@ -3,12 +3,15 @@
 Nothing here reads a clock. Times are passed in, so the logic runs as well on a virtual one.
 """
 
+import math
 from typing import NamedTuple
 
+from asyncpipe.core import machine
 from asyncpipe.core.meter import Meter
 
 _WINDOW_SECONDS = 0.05
 _FIRST_REST, _LONGEST_REST = 0.4, 6.4
+_THROTTLED = 1.0  # Retries a job.
 _CHANGED = 1.5  # A rate that moves by this factor belongs to another workload.
 
 
@@ -18,12 +21,18 @@ class Window(NamedTuple):
     rate: float
     saturated: bool  # All workers were busy: neither the input nor the consumer held them back.
     cpu_share: float = 0.0  # Of all the cores, used by the calls.
-    retry_share: float = 0.0
+    retries: int = 0
+    jobs: int = 1
 
     @property
-    def score(self) -> float:
-        """Retries weigh heavily. A steady share of them cancels out when two values compare."""
-        return self.rate / (1 + self.retry_share) ** 4
+    def retry_share(self) -> float:
+        return self.retries / self.jobs
+
+    def more_retries_than(self, other: "Window") -> float:
+        """The part of the difference in retries a job that chance does not explain."""
+        pooled = (self.retries + other.retries) / (self.jobs + other.jobs)
+        chance = 2 * math.sqrt(pooled * (1 / self.jobs + 1 / other.jobs))
+        return max(0.0, self.retry_share - other.retry_share - chance)
 
 
 class Controller:
@@ -33,28 +42,38 @@ class Controller:
         self.value = self.settled = min(start, ceiling)
         self._ceiling = ceiling
         self._stride = stride
-        self._reference = Window(0.0, False)
+        self._reference = Window(0.0, False, jobs=1 << 30)
         self._rest = _FIRST_REST
         self._rest_until = 0.0
         self._upward = True
 
     def update(self, window: Window, now: float) -> None:
+        if window.retry_share > _THROTTLED and self.value <= self.settled:
+            # Too noisy to compare anything, and plain enough not to need to.
+            self.value = self.settled = max(1, self.value // 2)
+            self._stride = min(self._stride, 2)
+            return
         if self.value != self.settled:
             self._judge(window, now)
             return
         before, self._reference = self._reference, window
         if not before.rate / _CHANGED < window.rate < before.rate * _CHANGED:
             self._rest, self._rest_until, self._upward = _FIRST_REST, now, True
-        if window.retry_share > 2 * before.retry_share + 0.01:
+        if window.more_retries_than(before):
             self._rest_until, self._upward = now, False
         if now >= self._rest_until:
             self._try_another(window, now)
 
     def _judge(self, window: Window, now: float) -> None:
         reference, step = self._reference, self.value / self.settled
-        gain = window.score / reference.score
+        # Retries weigh heavily, but a steady share of them says nothing about the concurrency.
+        relief = (1 + reference.more_retries_than(window)) / (
+            1 + window.more_retries_than(reference)
+        )
+        gain = window.rate / reference.rate * relief**4
         # More has to earn its keep, and less has to cost next to nothing.
-        if gain >= (1 + 0.1 * min(step - 1, 2) if step > 1 else 0.97):
+        needed = 1 + 0.1 * min(step - 1, 2) if step > 1 else 0.97
+        if gain >= needed:
             if step > 1 and gain < 0.7 * step:
                 self._stride = min(self._stride, 2)  # The knee is near.
             self.settled, self._reference, self._rest = self.value, window, _FIRST_REST
@@ -68,8 +87,7 @@ class Controller:
 
     def _try_another(self, window: Window, now: float) -> None:
         if not self._upward:
-            shrink = 0.5 if window.retry_share > 0.1 else 0.75
-            self.value = max(1, int(self.value * shrink))
+            self.value = max(1, self.value * 3 // 4)
         elif window.saturated and window.cpu_share < 0.88:
             stride = self._stride if window.cpu_share < 0.2 else min(self._stride, 2)
             self.value = min(self._ceiling, max(self.value + 1, int(self.value * stride)))
@@ -80,6 +98,18 @@ class Controller:
         self._upward = not self._upward
         self._rest_until = now + self._rest
         self._rest = min(2 * self._rest, _LONGEST_REST)
+
+
+def controller_for(placement: str, learned: int) -> Controller:
+    """Where AUTOTUNE starts, how far it may go, and its largest step. Processes are dear to try."""
+    cores = machine.cores()
+    start, ceiling, stride = {
+        "task": (16, 1024, 4.0),
+        "thread": (min(cores, 8), 256, 4.0),
+        "process": (cores, 4 * cores, 2.0),
+        "loop": (1, 1, 1.0),
+    }.get(placement, (2 * cores, 1024, 2.0))
+    return Controller(learned or start, ceiling, stride)
 
 
 class Tuner:
@@ -114,7 +144,8 @@ class Tuner:
             rate=self._elements / seconds,
             saturated=self._pressure >= self._threshold * seconds,
             cpu_share=(self._meter.cpu_seconds - self._cpu) / seconds / self._cores,
-            retry_share=(self._meter.total_retries() - self._retries) / self._jobs,
+            retries=self._meter.total_retries() - self._retries,
+            jobs=self._jobs,
         )
         controller.update(window, now)
         if controller.value == value:

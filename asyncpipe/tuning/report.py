@@ -116,13 +116,13 @@ def _diagnose(meter: Meter, stage: StageStats, seconds: float) -> str:
         )
     if meter.kind not in ("map", "random_map", "filter", "fetch"):
         if meter.kind in ("from_iterable", "from_queue", "requests", "flat_map", "interleave"):
-            return "waits for elements: move slow work into a map, or read several sources with interleave"
+            return "waits for elements: move slow work into a map, or interleave several sources"
         return "is busy with its own work: give it fewer or smaller elements"
     if placement == "loop":
         return "runs on the event loop: try executor='thread' or executor='process'"
     if placement == "thread" and cores_used > 0.6 and cores > 1:
         if meter.peak_concurrency == 1:
-            return "computes on one thread: try executor='thread', or executor='process' for pure Python"
+            return "computes on one thread: try executor='thread', or 'process' for pure Python"
         if cores_used < 1.2:
             return "holds the GIL: try executor='process'"
     if placement != "task" and cores_used > 0.6 * cores:

@@ -1,0 +1,168 @@
+import errno
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import asyncpipe as ap
+from asyncpipe.stages import cache_stores
+from asyncpipe.stages.fingerprint import fingerprint
+from tests.support import plain, run_with_states
+
+
+@pytest.fixture(params=["memory", "disk"])
+def place(request, tmp_path):
+    return tmp_path / "cache" if request.param == "disk" else None
+
+
+def test_only_a_complete_pass_counts(place):
+    calls = []
+    pipe = ap.range(50_000).map(lambda x: calls.append(x) or x, buffer_size=500).cache(place)
+    assert list(pipe.take(3)) == [0, 1, 2]
+    with pipe.iterate() as run:
+        next(run)
+        run.stop()
+        assert len(list(run)) < 49_999
+    assert not (place and list(place.glob("*")))
+    calls.clear()
+    assert list(pipe) == list(pipe) == list(range(50_000))
+    assert len(calls) == 50_000
+
+
+def test_its_input_runs_as_epoch_zero(place):
+    source = ap.range(20).shuffle(seed=0)
+    expected = list(source)
+    assert list(source.cache(place).repeat(2).iterate(epoch=5)) == expected * 2
+
+
+def test_editing_in_place_leaves_the_cache_alone(place):
+    def edit(row):
+        row["x"] += 1
+        row["tags"].append("seen")
+        return row
+
+    pipe = ap.range(3).map(lambda i: {"x": np.full(2, i), "tags": []}).cache(place).map(edit)
+    expected = [{"x": [i + 1] * 2, "tags": ["seen"]} for i in range(3)]
+    assert [plain(list(pipe)) for _ in range(3)] == [expected] * 3
+
+
+def test_resume_from_a_served_pass_with_or_without_the_cache(place):
+    def make(folder, failing=5):
+        source = ap.range(40).map(lambda x: x + 0 // (x - failing), on_error="skip")
+        return source.cache(folder).shuffle(8, seed=0)
+
+    pipe = make(place)
+    list(pipe)
+    items, states = run_with_states(pipe)
+    elsewhere = place and place.with_name("other")
+    for fresh in (pipe, make(elsewhere)):
+        assert list(fresh.iterate(state=states[17])) == items[17:]
+    with pytest.raises(ap.StateError, match="other elements"):
+        list(make(place and place.with_name("third"), failing=30).iterate(state=states[17]))
+
+
+def test_a_disk_cache_is_rebuilt_when_what_feeds_it_changes(tmp_path):
+    folder = tmp_path / "cache"
+
+    def scaled(factor, data=(1, 2), key=None):
+        run = ap.from_iterable(data).map(lambda x: x * factor).cache(folder, key=key).iterate()
+        return list(run), "built" if len(run.stats().stages) > 1 else "served"
+
+    assert [scaled(2), scaled(2)] == [([2, 4], "built"), ([2, 4], "served")]
+    assert scaled(3) == ([3, 6], "built")
+    assert scaled(3, (1, 5)) == ([3, 15], "built")
+    assert scaled(3, (1, 5), key="v2") == ([3, 15], "built")
+    assert list(ap.from_iterable((1, 5)).map(lambda x: x + 3).cache(folder, key="v2")) == [4, 8]
+    assert len(list(folder.iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda folder: ap.read_lines(folder / "0.txt"),
+        lambda folder: ap.read_lines(folder / "*.txt"),
+        lambda folder: ap.range(1).flat_map(lambda i: ap.read_lines(folder / f"{i}.txt")),
+        lambda folder: ap.from_iterable([str(folder / "0.txt")]).fetch().map(bytes.decode),
+    ],
+)
+def test_a_disk_cache_follows_its_files(tmp_path, read):
+    def run():
+        run = read(tmp_path).cache(tmp_path / "cache").iterate()
+        return list(run), len(run.stats().stages) == 1
+
+    (tmp_path / "0.txt").write_text("old")
+    assert [run(), run()] == [(["old"], False), (["old"], True)]
+    (tmp_path / "0.txt").write_text("newer")
+    assert run() == (["newer"], False)
+
+
+PROGRAM = """
+import os, signal, sys
+import asyncpipe as ap
+{padding}
+WORDS, OFFSET = {{"a", "b", "c"}}, {offset}
+def helper(x):
+    return x + OFFSET + len(WORDS)
+def work(x):
+    if x == 90_000 and "KILL" in os.environ:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return helper(x)
+run = ap.range(100_000).map(work).cache(sys.argv[1]).iterate()
+print(sum(run) - sum(range(100_000)), "built" if len(run.stats().stages) > 1 else "served")
+"""
+
+
+def test_across_processes_and_a_killed_writer(tmp_path, monkeypatch):
+    def run(offset, padding=""):
+        code = PROGRAM.format(offset=offset, padding=padding)
+        command = [sys.executable, "-c", code, str(tmp_path)]
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+
+    with monkeypatch.context() as patch:
+        patch.setenv("KILL", "1")
+        assert run(0) == ""
+    assert not list(tmp_path.glob("*.cache"))
+    assert [run(0), run(0, "\n\n# moved"), run(1)] == [
+        "300000 built",
+        "300000 served",
+        "400000 built",
+    ]
+
+
+def test_fingerprints_see_into_objects():
+    class Scale:
+        def __init__(self, weights):
+            self.weights, self.lock, self.itself = weights, threading.Lock(), self
+
+    assert fingerprint(Scale(np.ones(3))) == fingerprint(Scale(np.ones(3)))
+    assert fingerprint(Scale(np.ones(3))) != fingerprint(Scale(np.zeros(3)))
+    assert fingerprint(np.sin) != fingerprint(np.cos)
+    assert fingerprint(str.upper) != fingerprint(str.lower)
+
+
+def test_a_damaged_cache_is_an_error_once(tmp_path):
+    pipe = ap.range(100).cache(tmp_path)
+    list(pipe)
+    [path] = tmp_path.iterdir()
+    content = path.read_bytes()
+    path.write_bytes(content[:50] + b"?" + content[51:])
+    with pytest.raises(ap.FormatError, match="damaged"):
+        list(pipe)
+    assert list(pipe) == list(range(100))
+    path.write_bytes(content[:-9])
+    assert list(pipe) == list(range(100))
+    path.write_bytes(content[:-4] + b"\2\0\0\0")
+    with pytest.raises(ap.FormatError, match="format version 2"):
+        list(pipe)
+
+
+def test_a_full_disk_loses_nothing(tmp_path, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(cache_stores.FileWriter, "write", full)
+    assert list(ap.range(30_000).cache(tmp_path)) == list(range(30_000))
+    assert "No space left" in caplog.text
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,160 @@
+"""A live source cannot be read twice, so nothing taken from it may be lost."""
+
+import asyncio
+import itertools
+import threading
+
+import anyio
+import pytest
+
+import asyncpipe as ap
+from tests.support import plain, until
+
+
+def filled(count):
+    queue = asyncio.Queue()
+    for value in range(count):
+        queue.put_nowait(value)
+    return queue
+
+
+async def passed(x):
+    await asyncio.sleep(0)
+    return x
+
+
+async def passing(elements):
+    async for x in elements:
+        yield x
+
+
+ON_DEMAND = {
+    "bare": lambda p: p,
+    "map": lambda p: p.map(abs).map(passed),
+    "filter": lambda p: p.filter(lambda x: True).enumerate(),
+    "flat_map": lambda p: p.flat_map(lambda x: [x]),
+    "apply": lambda p: p.apply(passing),
+    "zip": lambda p: ap.zip(ap.range(99), p),
+}
+
+
+@pytest.mark.parametrize("stage", ON_DEMAND)
+async def test_break_and_take_swallow_no_message(stage):
+    queue = filled(20)
+    pipe = ON_DEMAND[stage](ap.from_queue(queue))
+    assert len(await pipe.take(3).collect()) == 3
+    assert queue.qsize() == 17
+    async for _ in pipe:
+        await asyncio.sleep(0.02)
+        break
+    await until(lambda: len(asyncio.all_tasks()) == 1)
+    assert queue.qsize() == 16
+    with pipe.iterate() as run:
+        next(run)
+        await asyncio.sleep(0.02)
+    assert queue.qsize() == 15
+
+
+async def test_read_ahead_overrides_either_way():
+    queue = filled(20)
+    async with ap.from_iterable(queue, read_ahead=True).iterate() as run:
+        await anext(run)
+        await until(lambda: queue.qsize() < 19)
+    numbers = itertools.count()
+    assert list(ap.from_iterable(numbers, read_ahead=False).map(abs).take(3)) == [0, 1, 2]
+    assert next(numbers) == 3
+
+
+HOLDING = {
+    "batch": lambda p: p.map(passed, concurrency=4).batch(7).prefetch().unbatch(),
+    "timeout": lambda p: p.batch(7, timeout=1000).unbatch(),
+    "shuffle": lambda p: p.shuffle(5).map(abs, executor="thread"),
+    "interleave": lambda p: p.interleave(lambda x: ap.range(x, x + 1).map(passed)),
+    "flat_map": lambda p: p.prefetch(5).flat_map(lambda x: iter([x])),
+    "apply": lambda p: p.apply(passing).window(3).unbatch(),
+}
+
+
+@pytest.mark.parametrize("available", [17, 1000])
+@pytest.mark.parametrize("stage", HOLDING)
+async def test_stop_delivers_all_that_was_taken(stage, available):
+    queue, received = filled(available), []
+    async with HOLDING[stage](ap.from_queue(queue)).iterate() as run:
+        async for x in run:
+            received.append(x)
+            if len(received) == 3:
+                await asyncio.sleep(0.02)
+                run.stop()
+    assert sorted(received) == list(range(available - queue.qsize()))
+    assert len(received) < 1000
+
+
+@pytest.mark.parametrize("turns", range(6))
+async def test_stop_while_an_anyio_stream_hands_over(turns):
+    send, receive = anyio.create_memory_object_stream(1)
+    with send, receive:
+        run = ap.from_queue(receive).iterate()
+        consumer = asyncio.create_task(run._collect())
+        await until(lambda: send.statistics().tasks_waiting_receive)
+        run.stop()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        send.send_nowait("message")
+        assert len(await consumer) + send.statistics().current_buffer_used == 1
+
+
+async def test_a_closed_anyio_stream_ends_the_run():
+    send, receive = anyio.create_memory_object_stream(5)
+    with receive:
+        with send:
+            send.send_nowait(1)
+        assert await ap.from_iterable(receive).collect() == [1]
+
+
+def test_stop_from_another_thread_on_a_sync_iterator():
+    numbers, received = itertools.count(), []
+    with ap.from_iterable(numbers).map(abs).batch(1000).iterate() as run:
+        for batch in run:
+            if not received:
+                threading.Thread(target=run.stop).start()
+            received += batch.tolist()
+    assert received == list(range(next(numbers)))
+
+
+async def test_stop_ends_a_wait_inside_an_async_generator():
+    async def messages():
+        yield 1
+        await asyncio.Event().wait()
+
+    for source in (messages, messages()):
+        async with ap.from_iterable(source).batch(4).iterate() as run:
+            asyncio.get_running_loop().call_later(0.05, run.stop)
+            assert plain([batch async for batch in run]) == [[1]]
+
+
+def test_a_live_source_has_no_second_pass_and_no_state():
+    pipe = ap.from_iterable(iter(range(3)))
+    with pytest.raises(ap.StateError, match="live source"):
+        pipe.iterate().state_dict()
+    with pytest.raises(ap.ArgumentError, match="second pass"):
+        pipe.repeat()
+    assert list(pipe) == [0, 1, 2]
+    with pytest.raises(ap.PipelineError, match="generator function"):
+        list(pipe)
+    assert list(ap.from_iterable(iter("ab")).cache().repeat(2)) == list("abab")
+
+
+def test_the_state_after_stop_is_exact_or_refused():
+    pipe = ap.range(10**6).map(abs).batch(10)
+    with pipe.iterate() as run:
+        next(run)
+        run.stop()
+        received = 10 + sum(map(len, run))
+    assert received < 10**6
+    assert next(pipe.iterate(state=run.state_dict()))[0] == received
+    with ap.range(10**6).shuffle(100).iterate() as run:
+        next(run)
+        run.stop()
+        list(run)
+    with pytest.raises(ap.StateError, match="before calling stop"):
+        run.state_dict()
