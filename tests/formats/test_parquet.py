@@ -1,5 +1,7 @@
 import json
 import random
+import subprocess
+import sys
 from datetime import date
 from decimal import Decimal
 
@@ -152,6 +154,15 @@ def test_a_file_cut_anywhere_is_refused(write):
 def test_a_footer_larger_than_the_first_read(write):
     table = {f"column {i}": [i] for i in range(600)}
     assert list(ap.read_parquet(write(parquet_of(table)))) == pa.table(table).to_pylist()
+
+
+def test_the_interpreter_may_exit_while_a_batch_is_decoded(write):
+    table = {"text": [f"{i:300}" for i in range(50_000)]}
+    path = write(parquet_of(table, row_group_size=10_000, compression="gzip"))
+    code = "import sys, asyncpipe as ap; next(run := ap.read_parquet(sys.argv[1:]).iterate())"
+    for _ in range(3):
+        done = subprocess.run([sys.executable, "-c", code, *[path] * 20], capture_output=True)
+        assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_a_missing_column(write):
