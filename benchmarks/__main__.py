@@ -24,7 +24,8 @@ def parse(standard):
         "rows",
         nargs="*",
         metavar="row",
-        help=f"by default all of: {names}. A module's name stands for all its rows",
+        help=f"by default all of: {names}. A module (operators, autotune, overhead, "
+        "classifier, gpu) stands for its rows, and module:text for those so named",
     )
     parser.add_argument(
         "--only",
@@ -56,9 +57,10 @@ def find(name, standard):
     pairs = [(module, row) for module in standard for row in rows_of(module).values()]
     if found := [(module, row) for module, row in pairs if name in (None, row.name)]:
         return found
+    name, _, only = name.partition(":")
     for module in (f"benchmarks.rows.{name}", f"benchmarks.{name}"):
         if name.isidentifier() and importlib.util.find_spec(module):
-            return [(module, row) for row in rows_of(module).values()]
+            return [(module, row) for row in rows_of(module).values() if only in row.name]
     return []
 
 

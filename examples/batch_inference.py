@@ -25,7 +25,9 @@ def model(batch):
 
 def score(folder, interrupt_at=None):
     checkpoint, results = folder / "checkpoint.json", folder / "scores.jsonl"
-    saved = json.loads(checkpoint.read_text()) if checkpoint.exists() else {"state": None, "size": 0}
+    saved = (
+        json.loads(checkpoint.read_text()) if checkpoint.exists() else {"state": None, "size": 0}
+    )
     batches = ap.read_jsonl(folder / "rows.jsonl").batch(256).map(model).prefetch()
     with results.open("ab") as out, batches.iterate(state=saved["state"]) as run:
         out.truncate(saved["size"])  # What was written after the checkpoint comes again.

@@ -1,7 +1,7 @@
 """An endpoint that streams a pipeline to its client, and stops it when the client leaves.
 
-    python examples/streaming_endpoint.py
-    curl -N "http://127.0.0.1:8000/squares?count=1000000"
+python examples/streaming_endpoint.py
+curl -N "http://127.0.0.1:8000/squares?count=1000000"
 """
 
 import argparse

@@ -107,7 +107,10 @@ def write_digits(folder):
             for index in indices:
                 png = io.BytesIO()
                 Image.fromarray((digits.images[index] * 255 / 16).astype(np.uint8)).save(png, "png")
-                for suffix, data in [("png", png.getvalue()), ("cls", b"%d" % digits.target[index])]:
+                for suffix, data in [
+                    ("png", png.getvalue()),
+                    ("cls", b"%d" % digits.target[index]),
+                ]:
                     member = tarfile.TarInfo(f"{index:04}.{suffix}")
                     member.size = len(data)
                     tar.addfile(member, io.BytesIO(data))
@@ -133,7 +136,9 @@ def digits_on_loopback():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("shards", nargs="?", help="a URL or path, with a glob or a brace range")
     parser.add_argument("--classes", type=int, default=10)
     parser.add_argument("--epochs", type=int, default=10)
