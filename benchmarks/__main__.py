@@ -77,15 +77,15 @@ def run_row(module, row, options):
     for part in row.data:
         corpus.build(part)
     print(f"\n{row.name}: {row.about}", flush=True)
-    results = []
+    sized = [(contender, row.items(contender, options.quick)) for contender in entries(row)]
+    chosen = [entry for entry in sized if wanted(entry[0], options)]
     with nginx.serving(corpus.ROOT) if row.http else contextlib.nullcontext():
-        for contender in entries(row):
-            n = row.items(contender, options.quick)
-            if wanted(contender, options):
-                results.append(isolate.run(module, row, contender, n, options.repeat))
-            else:
-                results.append(isolate.Result(contender.name, contender.role, n, "skipped"))
-            report.show_result(results[-1])
+        results = isolate.run(module, row, chosen, options.repeat)
+    for result in results:
+        report.show_result(result)
+    results += [
+        isolate.Result(c.name, c.role, n, "skipped") for c, n in sized if (c, n) not in chosen
+    ]
     verdicts = [] if options.quick else targets.verdicts(row, results)
     for verdict in verdicts:
         report.show_verdict(verdict)

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import signal
+import socket
 import statistics
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks import corpus
+from benchmarks import corpus, measure
 from benchmarks.harness import rows_of
 
 CHECKOUT = Path(__file__).parent.parent
@@ -44,48 +45,77 @@ class Result:
         return statistics.median(self.samples[unit or next(iter(self.samples))])
 
 
-def run(module, row, contender, n, repeat):
-    outcome = (contender.name, contender.role, n)
-    missing = [name for name in contender.needs.split() if not importlib.util.find_spec(name)]
-    if missing:
-        return Result(*outcome, "absent", f"{', '.join(missing)} not installed")
-    with tempfile.TemporaryDirectory() as scratch:
-        answer, log = Path(scratch, "answer.json"), Path(scratch, "log")
-        arguments = [module, row.name, contender.name, str(n), str(repeat), str(answer)]
-        environment = os.environ | _LOOPBACK_ONLY | _BYTECODE | {"HF_HOME": scratch}
-        status = _call(arguments, environment, log, _PATIENCE_SECONDS * (repeat + 1))
-        if status == 0:
-            return Result(*outcome, "ok", samples=json.loads(answer.read_text()))
-        ending = "timed out" if status is None else f"exit status {status}"
-        tail = log.read_text(errors="replace").splitlines()[-25:]
-        return Result(*outcome, "failed", "\n".join([ending, *tail]))
+class Entrant:
+    """A contender's process. It runs only during `step`, which ends at its next `take_turn`."""
+
+    def __init__(self, module, row, contender, n, repeat, stack):
+        self.result = Result(contender.name, contender.role, n, "running")
+        missing = [name for name in contender.needs.split() if not importlib.util.find_spec(name)]
+        if missing:
+            self.result.status, self.result.detail = "absent", f"{', '.join(missing)} not installed"
+            return
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        self._answer, self._log = Path(scratch, "answer.json"), Path(scratch, "log")
+        self._turns, theirs = socket.socketpair()
+        stack.enter_context(self._turns).settimeout(_PATIENCE_SECONDS * (repeat + 1))
+        arguments = [module, row.name, contender.name, n, repeat, self._answer, theirs.fileno()]
+        with theirs, self._log.open("wb") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__, *map(str, arguments)],
+                cwd=CHECKOUT,
+                env=os.environ | _LOOPBACK_ONLY | _BYTECODE | {"HF_HOME": scratch},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+        stack.callback(self._end)
+        self._listen()
+
+    def step(self):
+        self._turns.send(b".")
+        self._listen()
+
+    def _listen(self):
+        try:
+            if self._turns.recv(1):
+                return
+            ending = f"exit status {self._process.wait(_PATIENCE_SECONDS)}"
+        except (TimeoutError, subprocess.TimeoutExpired):
+            ending = "timed out"
+        self._end()
+        if self._process.returncode == 0:
+            self.result.status, self.result.samples = "ok", json.loads(self._answer.read_text())
+        else:
+            tail = self._log.read_text(errors="replace").splitlines()[-25:]
+            self.result.status, self.result.detail = "failed", "\n".join([ending, *tail])
+
+    def _end(self):
+        with contextlib.suppress(ProcessLookupError):  # Its workers too, if it has left any.
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
 
 
-def _call(arguments, environment, log, timeout):
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", __name__, *arguments],
-            cwd=CHECKOUT,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            process_group=0,
-        )
-    try:
-        return process.wait(timeout)
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
-        with contextlib.suppress(ProcessLookupError):  # Its workers, if it has left any.
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+def run(module, row, entries, repeat):
+    """The results of (contender, n) pairs. They take turns, since a machine's speed drifts."""
+    with contextlib.ExitStack() as stack:
+        entrants = [Entrant(module, row, *entry, repeat, stack) for entry in entries]
+        while waiting := [each for each in entrants if each.result.status == "running"]:
+            for entrant in waiting:
+                entrant.step()
+        return [entrant.result for entrant in entrants]
 
 
-def _answer(module, row_name, name, n, repeat, path):
-    row = rows_of(module)[row_name]
-    samples = row.measure(row, row.contenders[name], int(n), int(repeat))
-    Path(path).write_text(json.dumps(samples))
+def _answer(module, row_name, name, n, repeat, path, descriptor):
+    with socket.socket(fileno=int(descriptor)) as turns:
+        measure.take_turn = lambda: turns.send(b".") and turns.recv(1)
+        try:
+            row = rows_of(module)[row_name]
+            samples = row.measure(row, row.contenders[name], int(n), int(repeat))
+            Path(path).write_text(json.dumps(samples))
+        finally:
+            turns.shutdown(socket.SHUT_RDWR)  # Forked workers may hold the socket open.
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ Imports, building the loader and one whole warm-up pass are outside the clock fo
 that pass every item is checked against the row's expected output. The timed passes then all have
 the same consumer, which only counts, and each must give as many outputs as the checked one.
 A pass is timed from asking for its iterator to the iterator's end, and the median is reported.
-Async passes share one standard asyncio loop.
+The contenders of a row take turns, pass by pass. Async passes share one standard asyncio loop.
 """
 
 import asyncio
@@ -98,9 +98,18 @@ def warmed_up(row, contender, n):
         yield passes, runner
 
 
+def take_turn():
+    """Replaced in a contender's process by a wait for the others to have had a pass."""
+
+
 def rate(row, contender, n, repeat):
     with warmed_up(row, contender, n) as (passes, _):
-        return {"items/s": [n / passes.seconds() for _ in range(repeat)]}
+        rates = []
+        for _ in range(repeat):
+            take_turn()
+            rates.append(n / passes.seconds())
+        take_turn()  # So that ending this process falls in nobody's pass.
+        return {"items/s": rates}
 
 
 def latency(row, contender, n, repeat):

@@ -13,7 +13,8 @@ from asyncpipe.core.threads import raisable
 
 _FIRST_DEPTH = 4
 _MOST_DEPTH = 256
-_ENOUGH_ELEMENTS = 1 << 16
+# Many small objects that wait go cold in the processor's cache, which costs more than it hides.
+_ENOUGH_ELEMENTS = 512
 
 
 class Buffer:
@@ -110,8 +111,8 @@ class Buffer:
     def _is_full(self) -> bool:
         if self._size is not None:
             return self._count >= self._size
-        plenty = self._count >= _ENOUGH_ELEMENTS or self._hold.size >= self._enough_bytes
-        return len(self._chunks) >= (2 if plenty else self._depth)
+        depth = 2 if self._hold.size >= self._enough_bytes else self._depth
+        return len(self._chunks) >= depth or self._count >= _ENOUGH_ELEMENTS
 
     def release(self) -> None:
         """Give up what was read and never taken. The owner defers this to its end."""

@@ -71,6 +71,8 @@ class Home(Scope):
 class Context:
     # Set by a stage for its direct input alone: makes the host arrays of a batch, as np.empty does.
     allocate: Callable[..., Any] | None = None
+    # Set by a batch for its direct input alone: how many elements will be stacked at a time.
+    batch = 0
     # Set by a disk cache for all that feeds it: readers add each file they open, with its version.
     files_read: dict[Any, str] | None = None
 
@@ -98,6 +100,7 @@ class Context:
         slot: int = 0,
         *,
         allocate: Callable[..., Any] | None = None,
+        batch: int = 0,
         lane: bool = False,
     ) -> Stream:
         """The stream of an input. It is closed with this stage, if it has not ended before."""
@@ -111,6 +114,7 @@ class Context:
                 home=scope if lane else self.home,
                 meter=self.meter.child(slot, node.name, node.kind),
                 allocate=allocate,
+                batch=batch,
             )
             stream = _supervise(node, context, state, partial(self.scope.streams.pop, key, None))
         self.scope.streams[key] = stream

@@ -15,25 +15,30 @@ class Cursor:
 
     def __init__(self, state: State) -> None:
         self.items: list[Any] = []
-        self.offset = 0
+        self.offset = self._length = 0
         self.at: After = partial(constant, state)
         self._after: After = self.at
 
     @property
     def available(self) -> int:
-        return len(self.items) - self.offset
+        return self._length - self.offset
 
     def load(self, chunk: Chunk | None) -> bool:
         """Move on to the next chunk; False at the end of the input."""
         if chunk is None:
             return False
-        self.at = partial(state_at, 0, self._after, len(self.items) - 1, chunk.after)
+        self.at = partial(state_at, 0, self._after, self._length - 1, chunk.after)
+        self._length = len(chunk.items)
         self.items, self._after, self.offset = chunk.items, chunk.after, 0
         return True
 
     def take(self, count: int) -> list[Any]:
+        """Taking the last element lets go of them all."""
+        items, start = self.items, self.offset
         self.offset += count
-        return self.items[self.offset - count : self.offset]
+        if self.offset == len(items):
+            self.items = []
+        return items if count == len(items) else items[start : self.offset]
 
 
 class InputCursor(Cursor):

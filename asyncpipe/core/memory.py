@@ -1,6 +1,6 @@
 """One budget in bytes over all the read-ahead buffers of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -9,7 +9,8 @@ from asyncpipe.core.meter import Meter
 
 _SMALL = 32
 _SCALARS = frozenset({int, float, bool, type(None)})
-_SAMPLES = 4
+_TEXT, _RECORDS = (bytes, str, bytearray), (dict, tuple)
+_SAMPLES = 3
 _FIELDS = 64
 _DEPTH = 5
 
@@ -21,31 +22,32 @@ def default_limit() -> int:
 
 def weigh_all(items: Sequence[Any], depth: int = _DEPTH) -> int:
     """About how many bytes the items hold, judged from a few that are spread among them."""
-    count = len(items)
-    sample = items if count <= _SAMPLES else items[count - 1 :: -(count // _SAMPLES + 1)]
-    total = 0
-    for item in sample:
-        total += _SMALL if type(item) in _SCALARS else weigh(item, depth)
-    return count and total * count // len(sample)
+    count, samples = len(items), _SAMPLES if depth == _DEPTH else 2
+    sample = items if count <= samples else items[count - 1 :: -(count // samples + 1)]
+    return count and _total(sample, depth) * count // len(sample)
 
 
 def weigh(value: Any, depth: int = _DEPTH) -> int:
-    if type(value) in _SCALARS or not depth:
-        return _SMALL
-    if isinstance(value, bytes | str | bytearray):
-        return _SMALL + len(value)
-    if isinstance(value, list):
-        return _SMALL + weigh_all(value, depth - 1)
-    if isinstance(value, dict):
-        fields = list(islice(value.values(), _FIELDS))
-    elif isinstance(value, tuple):
-        fields = list(value[:_FIELDS])
-    else:
-        return _SMALL + _weigh_object(value, depth)
+    return _total((value,), depth)
+
+
+def _total(values: Iterable[Any], depth: int) -> int:
     total = 0
-    for field in fields:
-        total += weigh(field, depth - 1)
-    return _SMALL + (total and total * len(value) // len(fields))
+    for value in values:
+        total += _SMALL
+        if type(value) in _SCALARS or not depth:
+            continue
+        if isinstance(value, _TEXT):
+            total += len(value)
+        elif isinstance(value, list):
+            total += weigh_all(value, depth - 1)
+        elif isinstance(value, _RECORDS):
+            # A copy, since another thread may be editing the dict.
+            fields = list(islice(value.values() if isinstance(value, dict) else value, _FIELDS))
+            total += _total(fields, depth - 1) * len(value) // (len(fields) or 1)
+        else:
+            total += _weigh_object(value, depth)
+    return total
 
 
 def _weigh_object(value: Any, depth: int) -> int:

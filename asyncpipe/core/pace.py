@@ -2,7 +2,9 @@
 
 from time import perf_counter
 
-MOST_ELEMENTS = 1 << 15
+from asyncpipe.core.meter import Meter
+
+MOST_ELEMENTS = 1 << 13  # More would fall out of the processor's cache between stages.
 MOST_BYTES = 8 << 20
 _GROWTH = 4
 _CHUNK_SECONDS = 0.004
@@ -22,14 +24,18 @@ class Pace:
     So a slow consumer is never far behind its source, which keeps `stop()` prompt.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, meter: Meter) -> None:
+        self._notes = meter.notes  # Later rounds and lanes start where this one stands.
         self._size = 0
         self._since = 0.0
 
     def next_size(self, element_bytes: int = 1) -> int:
         now = perf_counter()
-        size = resize(self._size, self._size, now - self._since, _CHUNK_SECONDS)
-        self._size = max(1, self._size // 2, size)
-        self._size = min(self._size, max(1, MOST_BYTES // max(1, element_bytes)))
+        if self._size:
+            size = resize(self._size, self._size, now - self._since, _CHUNK_SECONDS)
+            self._notes[Pace] = size = max(self._size // 2, size)
+        else:
+            size = self._notes.get(Pace, 1)
+        self._size = min(size, max(1, MOST_BYTES // max(1, element_bytes)))
         self._since = now
         return self._size

@@ -4,11 +4,13 @@
 """
 
 import asyncio
+import atexit
 import contextlib
 import contextvars
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from functools import partial
@@ -20,10 +22,21 @@ T = TypeVar("T")
 
 IDLE_SECONDS = 10.0
 _Inbox = queue.SimpleQueue[Callable[[], None]]
+_EXIT_SECONDS = 1.0
 _idle: list[_Inbox] = []
+_busy: set[_Inbox] = set()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(after_in_child=_busy.clear)
+
+
+@atexit.register
+def _let_calls_return() -> None:
+    """The process aborts if it ends while a thread comes back from C++, as from OpenCV or Arrow."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while _busy and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def start(work: Callable[[], None]) -> None:
@@ -33,6 +46,7 @@ def start(work: Callable[[], None]) -> None:
     except IndexError:
         inbox = queue.SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="asyncpipe-worker", daemon=True).start()
+    _busy.add(inbox)
     inbox.put(work)
 
 
@@ -45,6 +59,7 @@ def _serve(inbox: _Inbox) -> None:
                 _idle.remove(inbox)
                 return
         else:
+            _busy.discard(inbox)
             _idle.append(inbox)
 
 

@@ -5,6 +5,7 @@ import random
 import threading
 from collections.abc import Awaitable, Callable
 from time import monotonic, perf_counter
+from types import CoroutineType
 from typing import Any
 
 from asyncpipe.core import checks
@@ -13,6 +14,9 @@ from asyncpipe.core.scope import Signal
 from asyncpipe.core.threads import raisable
 from asyncpipe.executors.job import Job
 from asyncpipe.executors.runners import Runner
+
+Attempt = Callable[[Any], Awaitable[Any]]
+Retryable = type[BaseException] | tuple[type[BaseException], ...]
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 30.0
 _TIMER_SLACK = 0.004  # A timer fires this late at times, which should not lower the rate.
@@ -52,35 +56,62 @@ class RateLimit:
             await asyncio.sleep(wait)
 
 
-def with_attempts(
-    attempt: Callable[[Any], Awaitable[Any]],
-    meter: Meter,
-    retries: int,
-    retry_on: type[BaseException] | tuple[type[BaseException], ...],
-    rate: RateLimit | None,
-) -> Callable[[Any], Awaitable[Any]]:
+class Attempts:
     """A call that backs off keeps its worker, which is what relieves a struggling server."""
-    line = asyncio.Lock()
 
-    async def call(item: Any) -> Any:
+    def __init__(
+        self, meter: Meter, retries: int, retry_on: Retryable, rate: RateLimit | None
+    ) -> None:
+        self._meter, self._retries, self._retry_on, self._rate = meter, retries, retry_on, rate
+        self._line = asyncio.Lock()
+        self._closed = threading.Event()
+
+    def _backoff(self, error: Exception, failures: int) -> float | None:
+        """Seconds to wait after this many failures, or None to give up."""
+        if failures > self._retries or not isinstance(error, self._retry_on):
+            if failures > 1:
+                error.add_note(f"asyncpipe: gave up after {failures} attempts")
+            return None
+        self._meter.retries += 1
+        longest = min(_FIRST_BACKOFF * 2 ** min(failures - 1, 20), _LONGEST_BACKOFF)
+        return _jitter.uniform(longest / 2, longest)
+
+    async def awaiting(
+        self, attempt: Attempt, item: Any, begun: Awaitable[Any] | None = None
+    ) -> Any:
         failures = 0
         while True:
-            if rate is not None:
-                async with line:
-                    await rate.acquire()
+            if self._rate is not None:
+                async with self._line:
+                    await self._rate.acquire()
             try:
-                return await attempt(item)
+                return await (attempt(item) if failures or begun is None else begun)
             except Exception as error:
-                if failures == retries or not isinstance(error, retry_on):
-                    if failures:
-                        error.add_note(f"asyncpipe: gave up after {failures + 1} attempts")
+                failures += 1
+                if (seconds := self._backoff(error, failures)) is None:
                     raise
-            meter.retries += 1
-            longest = min(_FIRST_BACKOFF * 2 ** min(failures, 20), _LONGEST_BACKOFF)
-            failures += 1
-            await asyncio.sleep(_jitter.uniform(longest / 2, longest))
+            await asyncio.sleep(seconds)
 
-    return call
+    def blocking(self, fn: Callable[[Any], Any], if_async: Attempt, item: Any) -> Any:
+        """On a thread, where retries then cost nothing until a call fails. Knows no rate."""
+        failures = 0
+        while True:
+            try:
+                result = fn(item)
+            except Exception as error:
+                failures += 1
+                seconds = self._backoff(error, failures)
+                if seconds is None or self._closed.wait(seconds):
+                    raise
+            else:
+                return (
+                    self.awaiting(if_async, item, result)
+                    if type(result) is CoroutineType
+                    else result
+                )
+
+    def close(self) -> None:
+        self._closed.set()
 
 
 def too_slow(timeout: float | None) -> TimeoutError:

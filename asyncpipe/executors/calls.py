@@ -13,11 +13,10 @@ from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.faults import OnError
 from asyncpipe.core.node import Node
-from asyncpipe.executors.attempts import RateLimit
+from asyncpipe.executors.attempts import RateLimit, Retryable
 from asyncpipe.executors.runners import Around, LoopRunner, Runner, ThreadRunner
 
 Placement = Literal["thread", "process", "loop"] | Executor | None
-Retryable = type[BaseException] | tuple[type[BaseException], ...]
 
 
 class CallOptions(TypedDict, total=False):

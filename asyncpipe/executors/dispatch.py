@@ -6,7 +6,7 @@ This is the one place that sizes jobs, cuts slow ones short, and bounds the work
 import asyncio
 import heapq
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, process_time
 from types import CoroutineType
 from typing import Any, NamedTuple
 
@@ -17,13 +17,14 @@ from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.node import Node
 from asyncpipe.core.pace import MOST_BYTES, resize
 from asyncpipe.core.scope import Signal
-from asyncpipe.executors.job import Failure, Job, Wave
+from asyncpipe.executors.job import Failure, Job, Wave, has_coroutine
 from asyncpipe.executors.runners import Runner
 from asyncpipe.tuning.controller import Tuner, controller_for
 
 _PATIENCE = 5  # A job is cut short after this many times its budget.
 _JOBS_A_WORKER = 4
 _MOST_JOBS_A_WORKER = 64
+_WORTH_ALIGNING = 64 << 10
 _SATURATED = 0.7
 _NEVER = 1 << 63
 
@@ -69,7 +70,7 @@ class Dispatcher:
         self.promote: Callable[[], tuple[Runner, Callable[[Any], Any]]] | None = None
         self._runner, self._fn, self._tuned = runner, fn, tuned
         self._tuner: Tuner | None = None
-        self._learned = context.meter.notes.get(Tuner, tuned and tuned.learned)
+        self._learned: int = context.meter.notes.get(Tuner, tuned.learned if tuned else 0)
         self._placement = ""
         self._buffer_size = buffer_size
         self._ordered, self._tolerant, self._keep_inputs = ordered, tolerant, keep_inputs
@@ -82,6 +83,7 @@ class Dispatcher:
         self._waiting_count = self._running_count = self._done_count = self._done_bytes = 0
         self.lent = 0  # Collected, but counted against an explicit buffer_size until delivered.
         self._next: int | None = None
+        self._first = 0
         self._failed_at = _NEVER
         self._wave = Wave()
         self._watchdog: asyncio.TimerHandle | None = None
@@ -90,30 +92,29 @@ class Dispatcher:
         self._input_bytes = 0
         # Later lanes and rounds start from what earlier ones found.
         self._notes = context.meter.notes.setdefault(runner.placement, [1, 0])
-        self._job_size, self._result_bytes = self._notes
+        self._fitting, self._result_bytes = self._notes
         self._follow_placement()
+        self._plan()
         context.scope.defer(self.close)
 
     @property
     def held(self) -> int:
         return self._waiting_count + self._running_count + self._done_count
 
-    @property
-    def job_size(self) -> int:
-        size = min(self._job_size, self._runner.largest_job)
+    def _plan(self) -> None:
+        """Size the next jobs, and the window: how many elements may be started and uncollected."""
+        runner, weight = self._runner, self._result_bytes
+        # A job is made one batch where that spares a large copy, and does not take too long.
+        self._aligned = 1 < runner.batch <= _PATIENCE * self._fitting and weight > _WORTH_ALIGNING
+        self._budget = runner.job_seconds * (_PATIENCE if self._aligned else 1)
+        size = min(self._fitting, runner.largest_job, MOST_BYTES // (weight + 1))
         if self._buffer_size is not None:
-            size = min(size, self._buffer_size // (2 * self._runner.limit))
-        return min(size, MOST_BYTES // (self._result_bytes + 1)) or 1
-
-    @property
-    def _window(self) -> int:
-        """How many elements may be running or finished, but not collected."""
-        if self._buffer_size is not None:
-            return self._buffer_size - self.lent
-        limit = self._runner.limit
-        if self._result_bytes > MOST_BYTES:
-            return limit * self._jobs_a_worker // _JOBS_A_WORKER + 1
-        return limit * self._jobs_a_worker * self.job_size
+            self.job_size = min(size, self._buffer_size // (2 * runner.limit)) or 1
+            self._window = self._buffer_size - self.lent
+            return
+        self.job_size = size = runner.batch if self._aligned else size or 1
+        jobs = runner.limit * self._jobs_a_worker
+        self._window = size * (jobs // _JOBS_A_WORKER + 1 if weight * size > MOST_BYTES else jobs)
 
     @property
     def wants_input(self) -> bool:
@@ -125,7 +126,7 @@ class Dispatcher:
 
     def submit(self, start: int, items: list[Any]) -> None:
         if self._next is None:
-            self._next = start
+            self._next = self._first = start
         self._input_bytes = weigh_all(items) // len(items)
         last = self._waiting[-1] if self._waiting else None
         if last and last[0] + len(last[1]) == start:
@@ -163,16 +164,18 @@ class Dispatcher:
         """The consumer waits for one slow element: if that idles workers, allow more behind it."""
         idle = len(self._running) < self._runner.limit
         stuck = idle and self._done_count and self._running_count + self._done_count >= self._window
-        if stuck and self._jobs_a_worker < _MOST_JOBS_A_WORKER and self._job_size == 1:
+        if stuck and self._jobs_a_worker < _MOST_JOBS_A_WORKER and self._fitting == 1:
             self._jobs_a_worker *= 2
             self.dispatch()
 
     def dispatch(self) -> None:
         """Start what may be started, and let the feeder know if there is room."""
+        self._plan()
         self._account()
         waiting, runner = self._waiting, self._runner
         size, window = self.job_size, self._window
-        while waiting and waiting[0][0] < self._failed_at:
+        # A broken wave waits for the job that broke it, whose rest must go first.
+        while waiting and waiting[0][0] < self._failed_at and not self._wave.broken_by:
             start, items = waiting[0]
             out = self._running_count + self._done_count
             count = min(size, window - out, self._hold.room // (self._result_bytes + 1))
@@ -182,6 +185,10 @@ class Dispatcher:
                 self._running
             ) >= shallow * runner.limit:
                 count = 0
+            if self._aligned:
+                whole = size - (start - self._first) % size
+                short = min(count, len(items)) < whole and self._running
+                count = 0 if short else min(count, whole)
             if count <= 0:
                 is_head = start == self._next if self._ordered else not out
                 if not is_head or (window <= 0 and not out):
@@ -205,7 +212,7 @@ class Dispatcher:
         self._hold.set(unfinished * self._input_bytes + running + self._done_bytes)
 
     def _start(self, fn: Callable[[Any], Any], items: list[Any], start: int, wave: Wave) -> None:
-        budget = self._runner.job_seconds
+        budget = self._budget
         job = Job(
             fn, items, self._finished,
             start=start, budget=budget, tolerant=self._tolerant, wave=wave, wanted=self.wanted,
@@ -227,8 +234,9 @@ class Dispatcher:
         self._requeue(job, count)
         if self._harvest(job):
             self._measure(job, count)
-        if self._wave.broken:
+        if self._wave.broken_by is job:
             self._take_back(overdue=_NEVER)
+            self._wave.broken_by, self._wave = self, Wave()  # A job would hold its elements.
         self.dispatch()
         self.supply.wake()
 
@@ -236,8 +244,8 @@ class Dispatcher:
         pressure = job.seconds / self._runner.limit
         self._meter.busy_seconds += pressure
         self._meter.cpu_seconds += job.cpu_seconds
-        self._job_size = resize(self._job_size, count, job.seconds, job.budget)
-        self._notes[:] = self._job_size, self._result_bytes
+        self._fitting = resize(self._fitting, count, job.seconds, self._runner.job_seconds)
+        self._notes[:] = self._fitting, self._result_bytes
         if self._tuner is not None:
             limit = self._tuner.record(job.began, perf_counter(), count, pressure)
             if limit != self._runner.limit:
@@ -248,9 +256,15 @@ class Dispatcher:
         self._meter.placement = self._placement = self._runner.placement
         if self._tuned is not None:
             controller = controller_for(self._placement, self._learned)
-            self._tuner = Tuner(controller, self._meter, machine.cores(), _SATURATED)
+            self._tuner = Tuner(
+                controller, self._meter, machine.cores(), _SATURATED, self._cpu_clock
+            )
             self._meter.tuned, self._meter.peak_concurrency = True, 1
         self._set_limit(self._tuner.controller.value if self._tuner else self._runner.limit)
+
+    def _cpu_clock(self) -> float:
+        """The CPU seconds of this process, and of this stage's workers outside it."""
+        return process_time() + (self._meter.cpu_seconds if self._placement == "process" else 0.0)
 
     def _set_limit(self, limit: int) -> None:
         meter = self._meter
@@ -267,7 +281,7 @@ class Dispatcher:
         job.collected += len(results)
         self._running_count -= len(results)
         start = job.start + first
-        if self.promote is not None and CoroutineType in map(type, results):
+        if self.promote is not None and has_coroutine(results):
             self._runner, self._fn = self.promote()
             self._coroutines += [result for result in results if type(result) is CoroutineType]
             for offset, result in enumerate(results):
@@ -317,19 +331,18 @@ class Dispatcher:
             late = job.began and now - job.began > overdue
             if (late or not job.began) and type(job.fn) is not _Premade:
                 self._requeue(job, job.size - len(list(job.todo)))
-        self._wave = Wave()
 
     def _cut_slow_jobs(self) -> None:
         self._watchdog = None
         now, budget = perf_counter(), self._runner.job_seconds
-        patience = _PATIENCE * budget
+        patience = _PATIENCE * self._budget
         long_jobs = [job for job in self._running if job.size - job.collected > 1]
         slow = [job for job in long_jobs if job.began and not job.seconds]
         slow = [job for job in slow if now - job.began > patience]
         if slow:
             self._take_back(patience)
             for job in slow:
-                self._job_size = resize(self._job_size, len(job.results), now - job.began, budget)
+                self._fitting = resize(self._fitting, len(job.results), now - job.began, budget)
                 self._harvest(job)
             self.dispatch()
             self.supply.wake()
@@ -338,7 +351,7 @@ class Dispatcher:
 
     def restart(self, position: int) -> None:
         """Forget all work and any failure, and expect the next input at `position`."""
-        self._wave.broken = True
+        self._wave.broken_by = self
         for job in self._running:
             list(job.todo)
         self._wave, self._next, self._failed_at = Wave(), position, _NEVER

@@ -54,7 +54,7 @@ class ExecutorRunner(ThreadRunner):
             except Untransferable:
                 one_by_one(job, call.items or [], lambda item: self._send(call.only(item)))
             if call.items and len(job.results) < len(call.items):
-                job.wave.broken = True
+                job.break_wave()
         except BaseException as error:
             give_up(job, call.items or [], error)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import islice
 from operator import length_hint
 from time import perf_counter, thread_time
+from types import CoroutineType
 from typing import Any
 
 from asyncpipe.core.scope import is_our_cancel
@@ -29,10 +30,10 @@ class Wave:
     That keeps calls in order, and bounds memory even while the loop is blocked.
     """
 
-    __slots__ = ("broken",)
+    __slots__ = ("broken_by",)
 
     def __init__(self) -> None:
-        self.broken = False
+        self.broken_by: object = None
 
 
 class Job:
@@ -79,17 +80,20 @@ class Job:
 
     def begin(self) -> bool:
         """Start the clock, or say that the job should be finished without running."""
-        if self.wave.broken or (self.wanted and not self.wanted(self.start, len(self.items))):
+        if self.wave.broken_by or (self.wanted and not self.wanted(self.start, len(self.items))):
             return False
         self.began = perf_counter()
         return True
+
+    def break_wave(self) -> None:
+        self.wave.broken_by = self.wave.broken_by or self
 
     def fail(self, error: BaseException, *, fatal: bool = False) -> bool:
         """Record a failed call, and say whether to go on."""
         self.failed = True
         self.results.append(Failure(error, fatal=fatal))
         if fatal or not self.tolerant:
-            self.wave.broken = True
+            self.break_wave()
         return self.tolerant and not fatal
 
     def run(self) -> None:
@@ -110,7 +114,7 @@ class Job:
             if not length_hint(todo):
                 break
             if perf_counter() > deadline:
-                self.wave.broken = True
+                self.break_wave()
                 break
         self.seconds = perf_counter() - self.began
         self.cpu_seconds = thread_time() - cpu
@@ -128,6 +132,18 @@ class Job:
                 if not self.fail(error):
                     break
         self.seconds = perf_counter() - self.began
+
+
+def are_flags(results: list[Any]) -> bool:
+    """Whether these are a predicate's plain answers, found without asking each's type."""
+    try:
+        return type(results[0]) is bool and bool(bytearray(results))
+    except (TypeError, ValueError):
+        return False
+
+
+def has_coroutine(results: list[Any]) -> bool:
+    return not are_flags(results) and CoroutineType in map(type, results)
 
 
 def is_async(fn: Any) -> bool:

@@ -28,6 +28,7 @@ class Runner:
     placement: str
     job_seconds = 0.002  # How long a job should take to be worth its hop.
     limit = 1
+    batch = 0  # If set, a job of this size is exactly one batch of the next stage.
 
     @property
     def largest_job(self) -> int:
@@ -112,8 +113,8 @@ class ThreadRunner(Runner):
             with self._around():
                 job.run()
         except Exception as error:
-            del job.results[job.size - 1 :]
-            job.fail(error, fatal=True)
+            if list(job.todo):  # Entering `around` failed, and the inputs were not taken back.
+                job.fail(error, fatal=True)
 
     def _should_leave(self) -> bool:
         try:

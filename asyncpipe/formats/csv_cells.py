@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from asyncpipe.formats.text import CR, LF, Offsets
 
+Mask = NDArray[np.bool_]
+
 _QUOTE, _SPACE = b'" '
 _QUOTED = re.compile(rb'[^"]*+(?:""[^"]*+)*')
 _SPACES = re.compile(rb" *")
@@ -57,17 +59,28 @@ def split(data: bytes, dialect: Dialect, final: bool) -> Table:
     newline = data.rfind(b"\n")
     length = max(newline, data.rfind(b"\r", newline + 1, len(data) - (not final))) + 1
     codes, delimiter = np.frombuffer(data, np.uint8, length), ord(dialect.delimiter)
-    breaks, returns = _line_breaks(data, codes)
-    separators = np.flatnonzero(codes == delimiter)
-    lines, drops, misquoted = np.arange(1, len(breaks) + 1), [returns], _NONE
-    if dialect.quoted and data.find(b'"', 0, length) >= 0:
-        quotes, spaces, misquoted = _quotes(data, codes, delimiter, final)
-        outside = quotes.searchsorted(breaks) & 1 == 0
-        breaks, lines = breaks[outside], lines[outside]
-        separators = separators[quotes.searchsorted(separators) & 1 == 0]
+    # One scan finds every byte that matters, and the rest works on those alone.
+    matters = (codes == delimiter) | (codes == LF)
+    for byte in (CR, _QUOTE) if dialect.quoted else (CR,):
+        if byte in data:
+            matters |= codes == byte
+    places = np.flatnonzero(matters)
+    found = codes.take(places)
+    is_break, is_return = _line_breaks(codes, places, found)
+    is_separator, is_quote = found == delimiter, found == _QUOTE
+    lines, drops, misquoted = np.arange(1, np.count_nonzero(is_break) + 1), [], _NONE
+    if is_quote.any():
+        quotes, spaces, misquoted = _quotes(data, codes, places[is_quote], delimiter, final)
+        if len(quotes) < np.count_nonzero(is_quote):
+            is_quote = np.isin(places, quotes)
+        outside = ~np.logical_xor.accumulate(is_quote)
+        lines = lines[outside[is_break]]
+        for mask in (is_break, is_return, is_separator):
+            mask &= outside
         opening = quotes[::2]
-        unescaped = opening[codes.take(opening - 1) != _QUOTE]
-        drops = [returns[quotes.searchsorted(returns) & 1 == 0], quotes[1::2], unescaped, spaces]
+        drops = [quotes[1::2], opening[codes.take(opening - 1) != _QUOTE], spaces]
+    breaks, separators = places.compress(is_break), places.compress(is_separator)
+    drops.append(places.compress(is_return))
     if not breaks.size:
         return Table([], _NONE, _NONE, _NONE, {})
     gaps = separators + 1 if dialect.padded else _NONE
@@ -86,21 +99,19 @@ def split(data: bytes, dialect: Dialect, final: bool) -> Table:
     return Table(cells, widths, np.minimum(ends, size), lines, flaws)
 
 
-def _line_breaks(data: bytes, codes: NDArray[np.uint8]) -> tuple[Offsets, Offsets]:
-    """The last byte of each line, and the CR of each CRLF."""
-    breaks = np.flatnonzero(codes == LF)
-    if b"\r" not in data:
-        return breaks, _NONE
-    returns = np.flatnonzero(codes == CR)
-    paired = codes.take(returns + 1, mode="clip") == LF
-    return (breaks if paired.all() else np.union1d(breaks, returns[~paired])), returns[paired]
+def _line_breaks(
+    codes: NDArray[np.uint8], places: Offsets, found: NDArray[np.uint8]
+) -> tuple[Mask, Mask]:
+    """Which of the places are the last byte of a line, and which the CR of a CRLF."""
+    is_return = found == CR
+    paired = is_return & (codes.take(places + 1, mode="clip") == LF)
+    return (found == LF) | (is_return ^ paired), paired
 
 
 def _quotes(
-    data: bytes, codes: NDArray[np.uint8], delimiter: int, final: bool
+    data: bytes, codes: NDArray[np.uint8], quotes: Offsets, delimiter: int, final: bool
 ) -> tuple[Offsets, Offsets, Offsets]:
     """The quotes of quoted cells, the spaces around those cells, and quotes that open badly."""
-    quotes = np.flatnonzero(codes == _QUOTE)
     bounds = (delimiter, LF, CR)
     may_adjoin = np.zeros(256, bool)
     may_adjoin[[*bounds, _QUOTE]] = True

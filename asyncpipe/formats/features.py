@@ -115,7 +115,7 @@ def check_features(features: Features) -> dict[str, Feature]:
     return {name: _feature(spec) for name, spec in features.items()}
 
 
-_SIMPLE = {kind: Feature(kind) for kind in (int, float, bool, bytes, str)}
+_SIMPLE: dict[type, Feature] = {kind: Feature(kind) for kind in (int, float, bool, bytes, str)}
 
 
 def _feature(spec: Any) -> Feature:

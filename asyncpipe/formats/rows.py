@@ -33,6 +33,6 @@ def _builder(width: int) -> Callable[..., list[dict[str, Any]]]:
     keys = "".join(f"k{i}, " for i in range(width))
     values = "".join(f"v{i}, " for i in range(width))
     pairs = ", ".join(f"k{i}: v{i}" for i in range(width))
-    builder: Callable[..., list[dict[str, Any]]]
-    builder = eval(f"lambda rows, {keys}: [{{{pairs}}} for {values} in rows]")
+    source = f"lambda rows, {keys}: [{{{pairs}}} for {values} in rows]"
+    builder: Callable[..., list[dict[str, Any]]] = eval(source)
     return builder

@@ -28,6 +28,10 @@ class Members(NamedTuple):
     contents: list[bytes]
     ends: list[int]
 
+    def part(self, start: int, stop: int | None) -> "Members":
+        cut = slice(start, stop)
+        return Members(self.names[cut], self.kinds[cut], self.contents[cut], self.ends[cut])
+
 
 def padded(size: int) -> int:
     return size + -size % BLOCK
@@ -66,9 +70,14 @@ def _number(field: bytes) -> int:
         return -1
 
 
+def amends(content: bytes) -> bool:
+    """Whether an extended header may say more than times and owners."""
+    return b" path=" in content or b" size=" in content or b" GNU.sparse" in content
+
+
 def read_pax(content: bytes) -> tuple[str | None, int | None, bool]:
     """The name and size that an extended header gives the next member, and if that is sparse."""
-    if b" path=" not in content and b" size=" not in content and b" GNU.sparse" not in content:
+    if not amends(content):
         return None, None, False
     fields, at = {}, 0
     try:
@@ -90,33 +99,37 @@ def scan(view: memoryview, offset: int) -> Members | None:
     if count < 8:
         return None
     blocks = np.frombuffer(view, np.uint8, count * BLOCK).reshape(count, BLOCK)
-    # Every block is read as if it were a header, and then the chain picks the real ones.
-    sizes = _octal(blocks[:, 124:135]) * _HAS_CONTENT.take(blocks[:, 156])
-    following = np.arange(1, count + 1) + (sizes + (BLOCK - 1)) // BLOCK
-    links = [*following.tolist(), count + 1]
-    chain, at = [], 0
-    while (after := links[at]) <= count:
-        chain.append(at)
-        at = after
-    rows = np.array(chain, np.intp)
+    # Blocks with the magic word are headers for as long as each leads to the next.
+    rows = np.flatnonzero(blocks[:, 257:261].view("S4") == b"usta")
+    if not rows.size or rows[0]:
+        return None
     headers = blocks.take(rows, axis=0)
-    sound = _are_sound(headers)
+    sizes = _octal(headers[:, 124:135]) * _HAS_CONTENT.take(headers[:, 156])
+    following = rows + 1 + (sizes + (BLOCK - 1)) // BLOCK
+    sound = _are_sound(headers) & (following <= count)
+    sound[1:] &= following[:-1] == rows[1:]
     if not sound.all():
-        rows, headers = rows[: sound.argmin()], headers[: sound.argmin()]
+        whole = slice(sound.argmin())
+        rows, headers, sizes, following = (
+            rows[whole],
+            headers[whole],
+            sizes[whole],
+            following[whole],
+        )
     if not rows.size:
         return None
     data = bytes(view)  # Slices of bytes cost a third of what copies from a view do.
     starts = (rows + 1) * BLOCK
-    spans = zip(starts.tolist(), (starts + sizes.take(rows)).tolist(), strict=True)
+    spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
     contents = [data[start:stop] for start, stop in spans]
-    ends = following.take(rows) * BLOCK + offset
+    ends = following * BLOCK + offset
     return Members(_names(headers), headers[:, 156].tolist(), contents, ends.tolist())
 
 
 def _octal(digits: NDArray[np.uint8]) -> NDArray[np.int64]:
-    value: NDArray[np.int64] = (digits & 7) @ (8 ** np.arange(digits.shape[1], dtype=np.int64))[
-        ::-1
-    ]
+    # Floats are exact here, and quicker to multiply.
+    weights = 8.0 ** np.arange(digits.shape[1] - 1, -1, -1)
+    value: NDArray[np.int64] = np.einsum("ij,j->i", digits & 7, weights).astype(np.int64)
     return value
 
 

@@ -16,7 +16,7 @@ BLANK = object()  # Stands for a line that holds no record.
 Offsets = NDArray[np.intp]
 
 # What cannot be decoded becomes a byte that is not UTF-8, so the parser finds it on its line.
-codecs.register_error("asyncpipe.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("asyncpipe.mark", lambda error: ("\udcff", error.end))
 
 
 def transcoder(encoding: str) -> Callable[[bytes, bool], bytes]:

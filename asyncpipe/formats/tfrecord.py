@@ -30,7 +30,8 @@ _LENGTH_CRCS = np.array(
 
 
 def _masked(crc: C) -> C:
-    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+    masked: C = (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+    return masked
 
 
 def _length(header: bytes) -> int | None:

@@ -1,15 +1,20 @@
 """WebDataset: a tar archive in which neighbouring files with one key make a sample."""
 
+import re
 from collections.abc import Iterator
+from operator import eq
 from typing import Any
 
 from asyncpipe.core.errors import FormatError
 from asyncpipe.formats import tar
 from asyncpipe.formats.base import BULK_BELOW, Fault, Format, Parse, Position, Records, Source, sift
+from asyncpipe.formats.rows import as_rows
 
 _CUT = "the archive stops before its end marker, so the file was cut short"
 _ZEROS = bytes(tar.BLOCK)
 _MOST_METADATA = 1 << 20
+_MOST_TO_LEARN_FROM = 64
+_NOT_A_KEY = re.compile(r"\.[^/\0]*\0|/\0")
 
 
 class WebDataset(Format):
@@ -28,7 +33,7 @@ class WebDataset(Format):
                     odd = 0 if members else odd + 1
                     if members:
                         count += len(members.names)
-                        yield from samples.add(members)
+                        yield from samples.add_many(members)
                         source.advance(samples.offset - source.offset)
                 header = yield from source.take(tar.BLOCK)
                 if header == _ZEROS:
@@ -73,6 +78,55 @@ def _read_padding(source: Source) -> Parse[None]:
         source.advance(len(source.view))
 
 
+def _key_length(name: str) -> int:
+    """0 for a name with no suffix, or a hidden one, such as the ._ files of macOS."""
+    base = name.rfind("/") + 1
+    dot = name.find(".", base)
+    return dot if dot > base else 0
+
+
+def _first_sample(members: tar.Members) -> tuple[int, int]:
+    """Where the first whole sample starts, and how many members it has; (0, 0) if unclear."""
+    starts, key = [], None
+    for index, name in enumerate(members.names[:_MOST_TO_LEARN_FROM]):
+        if members.kinds[index] == tar.FILE and (stem := name[: _key_length(name)]) != key:
+            if not stem:
+                break
+            starts.append(index)
+            key = stem
+            if len(starts) == 3:
+                return starts[1], starts[2] - starts[1]
+    return 0, 0
+
+
+def _regular_columns(
+    members: tar.Members, start: int, stop: int, period: int
+) -> tuple[list[str], dict[str, list[bytes]], list[int]] | None:
+    """The keys, fields and ends of these members, if all their samples are like the first."""
+    names, kinds, contents, ends = members
+    if kinds[start : stop - period] != kinds[start + period : stop]:
+        return None
+    length = _key_length(names[start])
+    suffix = len(names[start]) - length
+    keys = [name[:-suffix] for name in names[start:stop:period]]
+    listed = "\0".join(keys) + "\0"
+    if "" in keys or _NOT_A_KEY.search(listed) or any(map(eq, keys, keys[1:])):
+        return None
+    fields: dict[str, list[bytes]] = {}
+    for first in range(start, start + period):
+        column, ending = slice(first, stop, period), names[first][length:]
+        if kinds[first] == tar.PAX and not tar.amends(b"\0".join(contents[column])):
+            continue
+        field = ending[1:].lower()
+        plain = kinds[first] == tar.FILE and ending.startswith(".") and "/" not in ending
+        if not plain or field in (*fields, "__key__", "__url__"):
+            return None
+        if listed.replace("\0", ending + "\0") != "\0".join(names[column]) + "\0":
+            return None
+        fields[field], last = contents[column], column
+    return keys, fields, ends[last]
+
+
 class _Samples:
     """Groups members. A sample is complete only once another key, or the end, has been seen."""
 
@@ -87,6 +141,35 @@ class _Samples:
         self._sample: dict[str, Any] | None = None  # None also while a bad one is passed over.
         self._room = 0
         self._end = 0
+
+    def add_many(self, members: tar.Members) -> Iterator[Records | Fault]:
+        """Like `add`, but samples that all have the same members are made column by column."""
+        start, period = _first_sample(members)
+        stop = period and len(members.names) - (len(members.names) - start) % period
+        columns = _regular_columns(members, start, stop, period) if stop > start else None
+        if columns is None:
+            yield from self.add(members)
+            return
+        yield from self.add(members.part(0, start))
+        if self.next_size is not None:
+            return
+        if self._amended or self._key == columns[0][0]:
+            yield from self.add(members.part(start, None))
+            return
+        keys, fields, ends = columns
+        rows = as_rows(
+            ["__key__", "__url__", *fields], [keys, [self._url] * len(keys), *fields.values()]
+        )
+        if self._sample is not None:
+            rows.insert(0, self._sample)
+            ends.insert(0, self._end)
+        # More members of the last sample may follow.
+        self._key, self._sample, self._end = keys[-1], rows.pop(), ends.pop()
+        self._room = self._source.limit - sum(len(column[-1]) for column in fields.values())
+        self.offset = members.ends[stop - 1]
+        if rows:
+            yield Records(rows, ends)
+        yield from self.add(members.part(stop, None))
 
     def add(self, members: tar.Members, unread: int = 0) -> Iterator[Records | Fault]:
         """Takes all members, or those up to one that changes the size of the next.
@@ -109,9 +192,7 @@ class _Samples:
                 if self.next_size is not None:
                     break
                 amended = self._amended
-            base = name.rfind("/") + 1
-            dot = name.find(".", base)
-            if dot <= base:  # No suffix, or hidden, as the ._ files of macOS are.
+            if not (dot := _key_length(name)):
                 continue
             if (stem := name[:dot]) != key:
                 if sample is not None:

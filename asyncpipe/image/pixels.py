@@ -41,7 +41,11 @@ def library(name: str) -> Any:
 def decode_box(image: Encoded, box: Box, size: Size, out: Pixels | None = None) -> Pixels:
     """One part of the image at `size`. A large JPEG is decoded at 1/2, 1/4 or 1/8 to begin with."""
     shrink = min(box.height / size[0], box.width / size[1]) if image.plain_jpeg else 1
-    pixels, factor = _stored(image, 8 if shrink >= 8 else 4 if shrink >= 4 else 1 + (shrink >= 2))
+    factor = 8 if shrink >= 8 else 4 if shrink >= 4 else 1 + (shrink >= 2)
+    # The resize averages away what smooth upsampling of the colours would add. A crop does without
+    # this, so that it equals decoding first and cropping afterwards.
+    rough = shrink >= 1.5 and box == (0, 0, *image.upright_size)
+    pixels, factor = _stored(image, factor, rough=rough)
     pixels = _upright(pixels, image)
     if factor > 1:
         # The last stored row and column stand for fewer pixels, and a flip brings them first.
@@ -56,7 +60,7 @@ def decode_whole(image: Encoded) -> Pixels:
     return _upright(_stored(image, 1)[0], image)
 
 
-def _stored(image: Encoded, factor: int) -> tuple[Pixels, int]:
+def _stored(image: Encoded, factor: int, *, rough: bool = False) -> tuple[Pixels, int]:
     """The pixels as the file orders them, and the factor by which they really were reduced."""
     if image.format == "JPEG":
         height, width = -(-image.height // factor), -(-image.width // factor)
@@ -65,7 +69,11 @@ def _stored(image: Encoded, factor: int) -> tuple[Pixels, int]:
             height, width, factor = 0, 0, 1
         try:
             decoded = library("simplejpeg").decode_jpeg(
-                image.data, min_height=height, min_width=width, min_factor=factor
+                image.data,
+                min_height=height,
+                min_width=width,
+                min_factor=factor,
+                fastupsample=rough,
             )
         except ValueError as error:
             if _LOST_PIXELS.search(str(error)):

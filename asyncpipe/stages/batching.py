@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 from time import perf_counter
@@ -11,7 +11,7 @@ from typing import Any
 from asyncpipe.core import checks, machine
 from asyncpipe.core.arrays import ArrayPool
 from asyncpipe.core.buffer import Buffer
-from asyncpipe.core.chunk import Chunk, State, Stream
+from asyncpipe.core.chunk import Chunk, State, Stream, join
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ElementError
 from asyncpipe.core.faults import locate
@@ -24,7 +24,7 @@ from asyncpipe.executors.calls import Calls, around_calls
 from asyncpipe.executors.runners import LightOrThreadRunner, Runner
 from asyncpipe.stages import collating
 from asyncpipe.stages.filtering import Keyed
-from asyncpipe.stages.grouping import ByCost, ByLength, BySize, Group, Rule
+from asyncpipe.stages.grouping import ByCost, ByLength, BySize, Rule
 from asyncpipe.stages.indexed import Indexed
 from asyncpipe.stages.mapping import Map
 from asyncpipe.stages.requests import batch_requests
@@ -45,6 +45,7 @@ class Groups(Node):
     ) -> None:
         self.replays = self.flushes = isinstance(rule(), ByLength)
         super().__init__(source)
+        self.adopts = False  # Set if the batch can be stacked where the workers leave its rows.
         self._rule, self._drop, self.timeout = rule, drop_remainder, timeout
         if timeout is not None:
             checks.number("timeout", timeout, zero=True)
@@ -60,7 +61,9 @@ class Groups(Node):
         if self.replays:
             rule, source = self._rule(state), Replay(context, self.source, state and state[0]).spans
         else:
-            rule, source = self._rule(), spans(context.open(self.source, state), 0, state)
+            rule = self._rule()
+            batch = rule.appetite if self.adopts and context.allocate is None else 0
+            source = spans(context.open(self.source, state, batch=batch), 0, state)
         error = None
         try:
             async with aclosing(self._fill(context, rule, source)) as steps:
@@ -129,14 +132,10 @@ def _add(context: Context, rule: Rule, span: Any) -> None:
         raise locate(error, context, f"at element {rule.position}") from None
 
 
-def _chunk(groups: deque[Group]) -> Chunk:
-    items, _, states = zip(*groups, strict=True)
+def _chunk(groups: deque[Chunk]) -> Chunk:
+    chunk = join(list(groups))
     groups.clear()
-    return Chunk(list(items), partial(_state_of, states))
-
-
-def _state_of(states: Sequence[Callable[[], State]], index: int) -> State:
-    return states[index]()
+    return chunk
 
 
 class IndexGroups(Node):
@@ -151,7 +150,7 @@ class IndexGroups(Node):
         self.origin, self._size, self._drop = source, size, drop_remainder
 
     async def run(self, context: Context, state: State) -> Stream:
-        view, size, pace = await self.origin.view(context), self._size, Pace()
+        view, size, pace = await self.origin.view(context), self._size, Pace(context.meter)
         position = view.resume(state)
         own = context.meter.child(0, self.origin.name, self.origin.kind)
         meters = [own, *self.origin.meters(own)]
@@ -179,6 +178,7 @@ class Batch(Map):
             checks.function("collate", collate)
         self.kind, self.groups, self._keyed = kind, groups, keyed
         self._ours = collate is None or isinstance(collate, collating.Padding)
+        self.never_async = self._ours
         parallel = self._ours and not groups.traits.on_demand
         calls = Calls(concurrency=min(machine.cores(), _MOST_COPY_THREADS) if parallel else 1)
         super().__init__(groups, collate or collating.collate, calls, **settings)
@@ -196,6 +196,8 @@ class Batch(Map):
             allocate = context.allocate or context.home.keep(self, ArrayPool).empty
             if isinstance(self.groups, IndexGroups):
                 return partial(_gather, self.groups.origin.gather, allocate)
+            if self.groups.adopts and context.allocate is None:
+                return partial(collating.collate_in_place, allocate)
             fn = partial(fn, allocate)
         return partial(_without_keys, fn) if self._keyed else fn
 
@@ -219,6 +221,7 @@ def by_size(
         groups = IndexGroups(source, size, drop)
     else:
         groups = Groups(source, partial(BySize, size), drop, timeout)
+        groups.adopts = collate is None and isinstance(source, Map) and source.stackable
     return Batch(kind, groups, collate, False, size=size, drop_remainder=drop)
 
 

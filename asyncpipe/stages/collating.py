@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import chain, repeat
+from itertools import accumulate, chain, pairwise, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ Allocate = Callable[..., Any]
 Path = tuple[Any, ...]
 
 _PYTHON_DTYPES = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
+_PYTHON_NUMBERS = frozenset(_PYTHON_DTYPES)
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
 _EXACT_IN_FLOAT = 1 << 53
 
@@ -39,7 +41,7 @@ def _combine(
             columns = map(list, zip(*items, strict=True))
         elif type(first) is dict:
             try:
-                columns = [[item[key] for item in items] for key in first]
+                columns = [list(map(itemgetter(key), items)) for key in first]
             except KeyError:
                 columns = None
     if columns is None:
@@ -55,11 +57,36 @@ def _combine(
 
 def collate(allocate: Allocate, items: list[Any]) -> Any:
     """The default collate. `allocate` makes large arrays, as `np.empty` does."""
+    if type(items[0]) in _PYTHON_DTYPES:
+        return _stack(allocate, items, set(map(type, items)), ())
     return _combine(items, partial(_stack, allocate), ())
 
 
+def collate_in_place(allocate: Allocate, items: list[Any]) -> Any:
+    """For elements that nobody else has: arrays that already lie side by side are not copied."""
+
+    def stack(arrays: list[Any], kinds: set[type], path: Path) -> Any:
+        found = _side_by_side(arrays) if kinds == {np.ndarray} else None
+        return _stack(allocate, arrays, kinds, path) if found is None else found
+
+    return _combine(items, stack, ())
+
+
+def _side_by_side(arrays: list[Any]) -> Any:
+    first = arrays[0]
+    base, form = first.base, (first.shape, first.strides, first.dtype)
+    if not isinstance(base, np.ndarray) or base.dtype != np.uint8 or not first.flags.c_contiguous:
+        return None
+    start = first.ctypes.data
+    for index, array in enumerate(arrays):
+        alike = array.base is base and (array.shape, array.strides, array.dtype) == form
+        if not alike or array.ctypes.data != start + index * first.nbytes:
+            return None
+    return np.ndarray((len(arrays), *first.shape), first.dtype, base, start - base.ctypes.data)
+
+
 def _stack(allocate: Allocate, items: list[Any], kinds: set[type], path: Path) -> Any:
-    if kinds <= _PYTHON_DTYPES.keys():
+    if kinds <= _PYTHON_NUMBERS:
         return _from_numbers(items, kinds, path)
     if len(kinds) == 1 and (kind := type(items[0])) is not np.ndarray:
         if kind is str or kind is bytes:
@@ -71,7 +98,7 @@ def _stack(allocate: Allocate, items: list[Any], kinds: set[type], path: Path) -
             return stack(items)
         if kind is list and len(set(map(len, items))) == 1:
             flat = list(chain.from_iterable(items))
-            if (inner := set(map(type, flat))) <= _PYTHON_DTYPES.keys():
+            if (inner := set(map(type, flat))) <= _PYTHON_NUMBERS:
                 return _from_numbers(flat, inner, path).reshape(len(items), len(items[0]))
     arrays = items if kinds == {np.ndarray} else _as_arrays(items, path)
     if arrays is None:
@@ -108,9 +135,12 @@ def _listed(values: set[Any]) -> str:
 
 
 def _from_numbers(values: list[Any], kinds: set[type], path: Path) -> Any:
-    kind = next((kind for kind in (complex, float, int) if kind in kinds), bool if kinds else float)
+    if len(kinds) == 1:
+        kind = type(values[0])
+    else:
+        kind = next((kind for kind in (complex, float, int) if kind in kinds), float)
     try:
-        array: Any = np.array(values, _PYTHON_DTYPES[kind])
+        array: Any = np.fromiter(values, _PYTHON_DTYPES[kind], len(values))
     except OverflowError:
         if kind is int and min(values) >= 0 and max(values) < 1 << 64:
             return np.array(values, np.uint64)
@@ -124,14 +154,19 @@ def _from_numbers(values: list[Any], kinds: set[type], path: Path) -> Any:
 
 def _as_arrays(items: list[Any], path: Path) -> list[Any] | None:
     """Each item as an array, or None if they are not made of numbers."""
+    if all(type(item) is list for item in items):
+        flat = list(chain.from_iterable(items))
+        if len(kinds := set(map(type, flat))) == 1 and kinds <= _PYTHON_NUMBERS:
+            joined = _from_numbers(flat, kinds, path)
+            return [joined[a:b] for a, b in pairwise(accumulate(map(len, items), initial=0))]
     arrays = [_as_array(item, path) for item in items]
     others = [item for item, array in zip(items, arrays, strict=True) if array is None]
     if not others:
         return arrays
     for item, array in zip(items, arrays, strict=True):
         if array is not None and (array.size or not isinstance(item, list)):
-            kinds = f"{type(item).__name__} and {type(others[0]).__name__}"
-            raise _mismatch(path, f"there are both {kinds} values. Map them to one kind first")
+            both = f"{type(item).__name__} and {type(others[0]).__name__}"
+            raise _mismatch(path, f"there are both {both} values. Map them to one kind first")
     return None
 
 
@@ -144,7 +179,7 @@ def _as_array(value: Any, path: Path) -> Any:
         return np.asarray(value)
     if not isinstance(value, list):
         return None
-    if (kinds := set(map(type, value))) <= _PYTHON_DTYPES.keys():
+    if (kinds := set(map(type, value))) <= _PYTHON_NUMBERS:
         return _from_numbers(value, kinds, path)
     if not all(issubclass(kind, (*_NUMBERS, list, np.ndarray)) for kind in kinds):
         return None
@@ -223,18 +258,19 @@ class Padding(NamedTuple):
             exact = False
         if not exact:
             raise _mismatch(path, f"pad_value={value!r} cannot be stored as {dtype}")
-        for row, array in zip(out, arrays, strict=True):
-            if self.side == "right" and array.ndim == 1 == row.ndim:
-                row[: len(array)] = array
-            elif array.size:
+        lengths[path] = counts = np.fromiter(map(len, arrays), np.int64, len(arrays))
+        if out.ndim == 2:
+            columns = np.arange(out.shape[1])[:: 1 if self.side == "right" else -1]
+            out[columns < counts[:, None]] = np.concatenate(arrays, dtype=dtype, casting="unsafe")
+        for row, array in zip(out, arrays, strict=True) if out.ndim > 2 else ():
+            if array.size:
                 sizes = zip(array.shape, row.shape, strict=True)
                 spans = [(0, n) if self.side == "right" else (full - n, full) for n, full in sizes]
                 row[tuple(slice(*span) for span in spans)] = array
-        lengths[path] = np.array([len(array) for array in arrays], np.int64)
         return sys.modules["torch"].from_numpy(out) if tensors else out
 
     def _shape(self, arrays: list[Any], path: Path) -> list[int]:
-        shapes = {array.shape for array in arrays if array.shape != (0,)} or {(0,)}
+        shapes = {array.shape for array in arrays} - {(0,)} or {(0,)}
         if len(set(map(len, shapes))) > 1:
             raise _mismatch(path, f"the shapes {_listed(shapes)} have different numbers of axes")
         longest = [max(sizes) for sizes in zip(*shapes, strict=True)]

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Awaitable, Callable, Hashable, Mapping, MutableMapping
+from operator import itemgetter
 from types import CoroutineType
 from typing import Any
 
@@ -63,6 +64,7 @@ class OnColumns(Adapter):
         super().__init__(fn)
         self.inputs = inputs
         self.output = output
+        self._get = itemgetter(*inputs)
 
     def __call__(self, element: Any, *more: Any) -> Any:
         result = self.__wrapped__(*self.arguments(element), *more)
@@ -70,9 +72,9 @@ class OnColumns(Adapter):
             return self._place_later(element, result)
         return self.place(element, result)
 
-    def arguments(self, element: Any) -> list[Any]:
+    def arguments(self, element: Any) -> Any:
         try:
-            return [element[column] for column in self.inputs]
+            return [self._get(element)] if len(self.inputs) == 1 else self._get(element)
         except (LookupError, TypeError) as error:
             has = f"the keys {list(element)}" if isinstance(element, Mapping) else "no such column"
             error.add_note(
@@ -88,7 +90,8 @@ class OnColumns(Adapter):
         if type(element) is dict or isinstance(element, Mapping):
             if self.output == -1:
                 raise ElementError("output_col=-1 appends to a tuple or list; a dict needs a key")
-            row: Any = copy.copy(element) if isinstance(element, dict) else dict(element)
+            keeps_type = type(element) is not dict and isinstance(element, dict)
+            row: Any = copy.copy(element) if keeps_type else dict(element)
             self._write(row, self.inputs, result)
             return row
         if not isinstance(element, tuple | list):

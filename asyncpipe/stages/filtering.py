@@ -1,10 +1,12 @@
 """Maps whose function does not give the output itself: `filter`, `take_while`, `random_map`."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress, count, repeat
+from operator import truth
 from typing import Any
+
+import numpy as np
 
 from asyncpipe.core.chunk import Chunk, State, Stream
 from asyncpipe.core.context import Context
@@ -12,8 +14,10 @@ from asyncpipe.core.node import Node
 from asyncpipe.core.randomness import generator
 from asyncpipe.core.spans import Span
 from asyncpipe.executors.calls import Calls
-from asyncpipe.executors.job import Failure
+from asyncpipe.executors.job import Failure, are_flags
 from asyncpipe.stages.mapping import Map, function_name
+
+_FEW = 256  # Below this, calling NumPy costs more than it saves.
 
 
 class Filter(Map):
@@ -24,24 +28,32 @@ class Filter(Map):
         super().__init__(source, fn, calls)
         self.length = None
 
-    def vet(self, results: list[Any]) -> bool:
+    def vet(self, results: list[Any], failed: bool) -> bool:
         try:
-            deque(filter(None, results), maxlen=0)
-        except Exception:  # An array, say, which is neither true nor false.
-            results[:] = map(_truth, results)
-            return True
-        return False
+            if not failed:
+                if not are_flags(results):
+                    results[:] = map(truth, results)
+                return False
+        except Exception:
+            pass
+        results[:] = map(_truth, results)
+        return True
 
     def select(
         self, positions: Sequence[int], inputs: list[Any], results: list[Any]
     ) -> tuple[Sequence[int], list[Any]]:
+        if type(positions) is range and len(results) > _FEW:
+            kept: Any = (
+                np.flatnonzero(np.frombuffer(bytearray(results), np.uint8) > 0) + positions.start
+            )
+            return kept, list(compress(inputs, results))
         return list(compress(positions, results)), list(compress(inputs, results))
 
 
 def _truth(result: Any) -> Any:
     try:
         return result if type(result) is Failure else bool(result)
-    except Exception as error:
+    except Exception as error:  # An array, say, which is neither true nor false.
         return Failure(error)
 
 

@@ -3,30 +3,26 @@
 import math
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
-from asyncpipe.core.chunk import State
+from asyncpipe.core.chunk import NO_STATE, After, Chunk, State, spaced
 from asyncpipe.core.errors import ElementError
 from asyncpipe.core.spans import Mark, Span, bookmark
 
 
-class Group(NamedTuple):
-    items: list[Any]
-    tickets: list[Any]
-    state: Callable[[], State]
-
-
 class Rule:
-    """Complete groups gather in `full`. `add` raises ElementError at an element it rejects."""
+    """Complete groups gather in `full`, as chunks of lists of elements and lists of tickets.
+
+    `add` raises ElementError at an element that it rejects.
+    """
 
     appetite = 16  # How many elements to offer at a time, where few should be held.
     keyed = False  # Its elements are (key, element) pairs.
 
     def __init__(self) -> None:
-        self.full: deque[Group] = deque()
+        self.full: deque[Chunk] = deque()
         self.position = 0  # Of the next element.
 
     @property
@@ -37,11 +33,11 @@ class Rule:
     def add(self, span: Span) -> None:
         raise NotImplementedError
 
-    def flush(self) -> Group:
+    def flush(self) -> Chunk:
         """The incomplete group that holds `oldest`."""
         raise NotImplementedError
 
-    def flush_at_end(self) -> Group:
+    def flush_at_end(self) -> Chunk:
         return self.flush()
 
 
@@ -52,14 +48,14 @@ class _Consecutive(Rule):
         super().__init__()
         self._items: list[Any] = []
         self._tickets: list[Any] = []
-        self._end: Callable[[], State] = lambda: None
+        self._end: tuple[After, int] = (NO_STATE, 0)
 
     @property
     def oldest(self) -> int | None:
         return self.position - len(self._items) if self._items else None
 
-    def flush(self) -> Group:
-        group = Group(self._items, self._tickets, self._end)
+    def flush(self) -> Chunk:
+        group = _one(self._items, self._tickets, partial(spaced, *self._end, 0))
         self._items, self._tickets = [], []
         return group
 
@@ -77,16 +73,12 @@ class BySize(_Consecutive):
         tickets += span.tickets or ()
         whole = len(items) - len(items) % size
         if whole:
-            self.full += [
-                Group(
-                    items[stop - size : stop],
-                    tickets[stop - size : stop],
-                    partial(at, start + stop),
-                )
-                for stop in range(size, whole + 1, size)
-            ]
+            starts = range(0, whole, size)
+            groups = [items[first : first + size] for first in starts]
+            members = [tickets[first : first + size] for first in starts] if tickets else None
+            self.full.append(Chunk(groups, partial(spaced, at, start + size, size), members))
             del items[:whole], tickets[:whole]
-        self._end, self.position = partial(at, span.stop), span.stop
+        self._end, self.position = (at, span.stop), span.stop
 
 
 class ByCost(_Consecutive):
@@ -114,10 +106,10 @@ class ByCost(_Consecutive):
             if span.tickets:
                 self._tickets.append(span.tickets[position - span.start])
             self._spent += cost
-            self._end = partial(span.at, position + 1)
+            self._end = span.at, position + 1
         self.position = span.stop
 
-    def flush(self) -> Group:
+    def flush(self) -> Chunk:
         self._spent = 0.0
         return super().flush()
 
@@ -160,24 +152,28 @@ class ByLength(Rule):
                 self.full.append(self._take(index, position + 1))
         self.position = span.stop
 
-    def flush(self) -> Group:
+    def flush(self) -> Chunk:
         oldest = self.oldest
         index = next(
             i for i, first in enumerate(self._firsts) if first and first.position == oldest
         )
         return self._take(index, self.position)
 
-    def flush_at_end(self) -> Group:
+    def flush_at_end(self) -> Chunk:
         """In the buckets' own order, as in tf.data."""
         return self._take(next(i for i, first in enumerate(self._firsts) if first), self.position)
 
-    def _take(self, index: int, read: int) -> Group:
+    def _take(self, index: int, read: int) -> Chunk:
         items, tickets = self._buckets[index], self._tickets[index]
         self._buckets[index], self._tickets[index], self._firsts[index] = [], [], None
-        return Group(items, tickets, partial(_bucketed, self._firsts.copy(), Mark(read, self._at)))
+        return _one(items, tickets, partial(_bucketed, self._firsts.copy(), Mark(read, self._at)))
 
 
-def _bucketed(firsts: list[Mark | None], newest: Mark) -> State:
+def _one(items: list[Any], tickets: list[Any], after: After) -> Chunk:
+    return Chunk([items], after, [tickets] if tickets else None)
+
+
+def _bucketed(firsts: list[Mark | None], newest: Mark, index: int) -> State:
     oldest = min((first for first in firsts if first), key=lambda m: m.position, default=newest)
     return [bookmark(oldest, newest), [first and first.position for first in firsts]]
 

@@ -131,7 +131,7 @@ class Indexed(Node):
 
 
 async def _paced(view: View, position: int, context: Context, *, on_demand: bool) -> Any:
-    pace = Pace()
+    pace = Pace(context.meter)
     while position < view.length and not context.stop.requested:
         count = 1 if on_demand else pace.next_size(view.element_bytes)
         items = view.take(view.indices(position, count))

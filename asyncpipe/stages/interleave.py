@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
-from time import perf_counter
+from time import perf_counter, process_time, thread_time
 from typing import Any, Literal
 
 from asyncpipe.core import machine
@@ -127,7 +127,7 @@ class _Lanes:
         self._tuner = None
         if concurrency is None and not node.remote:  # A remote lane takes a whole process.
             tuning = Controller(node.learned or min(cycle + 1, 4), _MOST_AHEAD, 4)
-            self._tuner = Tuner(tuning, context.meter, machine.cores(), _STARVED)
+            self._tuner = Tuner(tuning, context.meter, machine.cores(), _STARVED, process_time)
             concurrency, context.meter.tuned = cycle + tuning.value, True
         self._limit(concurrency or cycle)
         context.scope.defer(self._release)
@@ -149,10 +149,11 @@ class _Lanes:
         return self._slots
 
     async def wait(self) -> None:
-        began = perf_counter()
+        # More lanes help only where the loop was idle, not where it was busy parsing.
+        began = perf_counter() - thread_time()
         await self._arrived.wait()
         if len(self._open) >= self._capacity:
-            self._waited += perf_counter() - began
+            self._waited += perf_counter() - thread_time() - began
 
     def admit(self) -> _Open | None:
         """The next lane, if it is open yet. The input's error is raised when its turn comes."""

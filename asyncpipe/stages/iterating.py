@@ -157,7 +157,7 @@ async def read_ahead(context: Context, source: AsyncGenerator[Any, None]) -> Lis
     """Run `source` in one task, so that its cancel scopes stay valid, and give what gathers."""
     gathered: list[Any] = []
     arrived, taken = Signal(), Signal()
-    hold, pace = Hold(context.shared.budget, context.meter), Pace()
+    hold, pace = Hold(context.shared.budget, context.meter), Pace(context.meter)
     ending: list[BaseException | None] = []
 
     async def gather() -> None:

@@ -51,7 +51,7 @@ class InOrder:
 def _in_order(
     at: After, start: int, kept: Sequence[int], dropped: int, hashing: bool, index: int
 ) -> State:
-    done = kept[index] + 1
+    done = int(kept[index]) + 1
     if hashing and index + 1 < done - start:
         dropped = _with_dropped(dropped, start, done, kept[: index + 1])
     return [done, at(done), dropped]

@@ -2,11 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing, nullcontext
 from itertools import chain, pairwise
 from types import CoroutineType
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from asyncpipe.core import faults
 from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream
@@ -15,7 +17,7 @@ from asyncpipe.core.errors import Dropped
 from asyncpipe.core.node import Node
 from asyncpipe.core.scope import is_our_cancel
 from asyncpipe.core.spans import Span
-from asyncpipe.executors.attempts import call_on, with_attempts, within
+from asyncpipe.executors.attempts import Attempt, Attempts, call_on, within
 from asyncpipe.executors.calls import Calls, around_calls, plain_runner, stepping
 from asyncpipe.executors.dispatch import Abandoned, Dispatcher, Outcome
 from asyncpipe.executors.job import Failure, is_async
@@ -37,6 +39,7 @@ class Map(Node):
     kind = "map"
     per_request = True
     selects = False  # Whether `select` is used.
+    never_async = False  # Saves looking through the results for coroutines.
     builtin = False  # The function is ours, and cheap to run again.
 
     def __init__(self, source: Node, fn: Callable[..., Any], calls: Calls, **settings: Any) -> None:
@@ -61,6 +64,13 @@ class Map(Node):
         """How many calls may run at once, as far as is known now."""
         return self.calls.concurrency or self.learned or 1
 
+    @property
+    def stackable(self) -> bool:
+        """Whether a batch that follows may use the memory in which the results arrive."""
+        calls = self.calls
+        plain = not (self.selects or calls.one_by_one or self.bounded)
+        return calls.executor == "process" and plain
+
     def function(self, context: Context) -> Callable[[Any], Any]:
         return self.fn
 
@@ -77,9 +87,9 @@ class Map(Node):
         """The inverse of `arguments`, for `on_error`."""
         return argument
 
-    def vet(self, results: list[Any]) -> bool:
-        """Turn results that `select` could not use into failures, and say if there were any."""
-        return False
+    def vet(self, results: list[Any], failed: bool) -> bool:
+        """Turn results that `select` could not use into failures, and say if there may be any."""
+        return failed
 
     def select(
         self, positions: Sequence[int], inputs: list[Any], results: list[Any]
@@ -139,13 +149,23 @@ class _Running:
             runner = node.runner(context)
             context.scope.defer(runner.close)
         runner.limit = calls.concurrency or 1
-        plain, on_tasks = runner, isinstance(runner, TaskRunner)
-        if calls.one_by_one and not on_tasks:
+        if node.stackable and ordered:
+            runner.batch = context.batch
+        plain, may_promote = runner, False
+        on_threads = calls.executor in (None, "thread") and not (calls.timeout or calls.rate)
+        if isinstance(runner, TaskRunner):
+            fn = self._attempted(self._awaiting(fn))
+        elif calls.one_by_one and not on_threads:
             runner = self._task_runner(plain)
             runner.placement = plain.placement
-            fn = self._attempts(functools.partial(self._call_on, plain, runner, fn))
-        elif on_tasks:
-            fn = self._attempts(self._awaiting(fn))
+            fn = self._attempted(functools.partial(self._call_on, plain, runner, fn))
+        else:
+            may_promote, if_async = (
+                not node.never_async,
+                self._awaiting(functools.partial(_settled, fn)),
+            )
+            if calls.retries:
+                fn = functools.partial(self._attempts.blocking, fn, if_async)
         dispatcher = Dispatcher(
             context, runner, fn,
             buffer_size=calls.buffer_size, ordered=ordered, keep_inputs=node.selects,
@@ -154,9 +174,9 @@ class _Running:
         )  # fmt: skip
         if self._serving:
             dispatcher.wanted = self._wanted
-        if runner is plain and not on_tasks:
+        if may_promote:
             dispatcher.promote = functools.cache(
-                lambda: (self._task_runner(plain), self._awaiting(functools.partial(_settled, fn)))
+                lambda: (self._task_runner(plain), self._attempted(if_async))
             )
         return dispatcher
 
@@ -166,17 +186,22 @@ class _Running:
         self._context.scope.defer(runner.close)
         return runner
 
-    def _awaiting(self, fn: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaitable[Any]]:
+    def _awaiting(self, fn: Attempt) -> Attempt:
         timeout, around = self._node.calls.timeout, around_calls(self._context, self._node.source)
         if around is not nullcontext:
             return lambda item: within(timeout, stepping(around, fn(item)))
         return fn if timeout is None else lambda item: within(timeout, fn(item))
 
-    def _attempts(self, fn: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaitable[Any]]:
+    @functools.cached_property
+    def _attempts(self) -> Attempts:
         calls = self._node.calls
-        if not (calls.retries or calls.rate):
-            return fn
-        return with_attempts(fn, self._context.meter, calls.retries, calls.retry_on, calls.rate)
+        attempts = Attempts(self._context.meter, calls.retries, calls.retry_on, calls.rate)
+        self._context.scope.defer(attempts.close)
+        return attempts
+
+    def _attempted(self, fn: Attempt) -> Attempt:
+        calls = self._node.calls
+        return functools.partial(self._attempts.awaiting, fn) if calls.retries or calls.rate else fn
 
     async def _call_on(self, plain: Runner, tasks: Runner, fn: Any, item: Any) -> Any:
         plain.limit = tasks.limit or 1
@@ -213,7 +238,10 @@ class _Running:
                         self._tickets.update(enumerate(span.tickets, span.start))
                     items = node.arguments(self._context, span)
                     runs = [(span.start, span.stop)] if self._serving else ledger.admit(span)
-                    admitted += [(a, items[a - span.start : b - span.start]) for a, b in runs]
+                    if runs == [(span.start, span.stop)]:
+                        admitted.append((span.start, items))
+                    else:
+                        admitted += [(a, items[a - span.start : b - span.start]) for a, b in runs]
                     if span.stop >= checked_at:
                         while admitted:
                             dispatcher.submit(*admitted.pop(0))
@@ -236,7 +264,7 @@ class _Running:
             positions: Sequence[int] = range(start, start + len(results))
             runs.append((start, start + len(results)))
             if node.selects:
-                failed = node.vet(results) or failed
+                failed = node.vet(results, failed)
             if failed:
                 good, error = await self._route_failures(start, inputs, results)
                 positions = [start + index for index in good]
@@ -246,7 +274,10 @@ class _Running:
             if node.selects:
                 positions, results = node.select(positions, inputs, results)
             places.append(positions)
-            items += results
+            if items:
+                items += results
+            else:
+                items = results
             if error is not None:
                 break
         kept = places[0] if len(places) == 1 else _chained(places)
@@ -304,4 +335,6 @@ def _chained(places: list[Sequence[int]]) -> Sequence[int]:
         first, last = places[0][0], places[-1][-1]
         if all(a[-1] + 1 == b[0] for a, b in pairwise(places)):
             return range(first, last + 1)
+    if any(isinstance(place, np.ndarray) for place in places):
+        return cast("Sequence[int]", np.concatenate(places, dtype=np.int64, casting="unsafe"))
     return list(chain.from_iterable(places))

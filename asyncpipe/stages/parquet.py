@@ -4,11 +4,8 @@ State: `[the file's version, row group, rows given of it, a hash of the faults s
 """
 
 import asyncio
-import atexit
-import threading
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +15,7 @@ from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import StorageError
 from asyncpipe.core.faults import OnError
-from asyncpipe.core.threads import POOL
+from asyncpipe.core.threads import off_loop
 from asyncpipe.formats import parquet
 from asyncpipe.formats.parquet import DAMAGE, Decoder, Pieces, RowGroup
 from asyncpipe.stages.reading import MOST_BYTES, MOST_RECORDS, FileNode
@@ -32,33 +29,6 @@ _GROUPS_AHEAD = 4
 _BYTES_AHEAD = 128 << 20
 _RANGES_AT_ONCE = 16
 _MOST_CELLS = 1 << 15
-_EXIT_SECONDS = 5.0
-
-
-class _ArrowCalls:
-    """The process aborts if the interpreter ends under a thread that is inside pyarrow."""
-
-    def __init__(self) -> None:
-        self._running: set[Future[Any]] = set()
-        self._exiting = False
-        self._lock = threading.Lock()
-
-    async def call(self, fn: Callable[..., Any], *args: Any) -> Any:
-        with self._lock:
-            if self._exiting:  # The exit still waits for the loop, but for no other thread.
-                return fn(*args)
-            self._running.add(future := POOL.submit(fn, *args))
-        future.add_done_callback(self._running.discard)
-        return await asyncio.wrap_future(future)
-
-    def finish(self) -> None:
-        with self._lock:
-            self._exiting = True
-        wait(self._running.copy(), _EXIT_SECONDS)
-
-
-_arrow = _ArrowCalls()
-atexit.register(_arrow.finish)
 
 
 class _Batch(NamedTuple):
@@ -120,8 +90,7 @@ class ReadParquet(FileNode):
         tail = await file.read(max(0, file.size - _TAIL), file.size)
         size = parquet.footer_size(tail, file.size)
         tail = await file.read(file.size - size, file.size - len(tail)) + tail
-        decoder: Decoder = await _arrow.call(Decoder, tail[-size:], file.size, self._columns)
-        return decoder
+        return await off_loop(Decoder, tail[-size:], file.size, self._columns)
 
     async def _batches(self, fetched: _Fetched, decoder: Decoder, first: int, given: int) -> Stream:
         async with aclosing(fetched):
@@ -131,7 +100,7 @@ class ReadParquet(FileNode):
                     if isinstance(pieces, Exception):
                         raise pieces
                     tables = decoder.batches(group, pieces, start, self._batch_size or 1)
-                    while (table := await _arrow.call(next, tables, None)) is not None:
+                    while (table := await off_loop(next, tables, None)) is not None:
                         yield Chunk([_Batch(group.number, start, table)], NO_STATE)
                         start += len(table)
                 except DAMAGE as error:

@@ -33,8 +33,11 @@ Blocks = AsyncGenerator[bytes, None]
 
 # What is parsed in one turn of the loop.
 MOST_BYTES = 512 << 10
-MOST_RECORDS = 4096
+MOST_RECORDS = (
+    1024  # More objects than this fall out of the processor's cache before they are used.
+)
 _FIRST_BYTES = 64 << 10
+_FEWEST_BYTES = 4 << 10
 
 
 class FileNode(Node):
@@ -76,7 +79,7 @@ class ReadFiles(Interleave):
             _Numbered(files, 0), partial(_lane, read), 1, 1,
             concurrency=None, ordered=True, executor=None, fn_executor="loop",
         )  # fmt: skip
-        self.name, self.content = model.kind, model.content
+        self.name, self.content = f"{model.kind}(files)", model.content
         self.settings = {key: value for key, value in model.settings.items() if key != "file"}
         self.declare(lossy=model.traits.lossy, shards=model.traits.shards)
 
@@ -148,7 +151,9 @@ def _until_starved(parser: Iterator[Records | Fault | None]) -> Iterator[Records
             return
 
 
-def _state(version: str, seeks: bool, skipped: int, ends: Any, lines: Any, index: int) -> State:
+def _state(
+    version: str | None, seeks: bool, skipped: int, ends: Any, lines: Any, index: int
+) -> State:
     return [version, seeks, int(ends[index]), 0 if lines is None else int(lines[index]), skipped]
 
 
@@ -168,9 +173,9 @@ class _Feed:
 
     async def show(self, source: Source, records: int) -> bool:
         """False after stop(). `records` is how many the last view gave."""
-        if self._shown >= self._turn_bytes or records > MOST_RECORDS:
+        if 2 * self._shown >= self._turn_bytes or records > MOST_RECORDS:
             fitting = self._shown * MOST_RECORDS // max(1, records)
-            self._turn_bytes = min(MOST_BYTES, max(MOST_RECORDS, fitting))
+            self._turn_bytes = min(MOST_BYTES, max(_FEWEST_BYTES, fitting))
             self._context.meter.notes[_Feed] = self._turn_bytes
         if not self._rest and self._context.stop.requested:
             return False
@@ -182,7 +187,8 @@ class _Feed:
         while not self._rest and not source.ended:
             block = await anext(self._blocks, None)
             self._rest, source.ended = memoryview(block or b""), block is None
-        self._shown = min(len(self._rest), self._turn_bytes, source.limit)
+        turns = round(len(self._rest) / self._turn_bytes) or 1  # Equal ones, with no small last.
+        self._shown = min(-(-len(self._rest) // turns), MOST_BYTES, source.limit)
         source.view, self._rest = self._rest[: self._shown], self._rest[self._shown :]
         return True
 

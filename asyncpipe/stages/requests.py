@@ -63,7 +63,9 @@ class Requests(Node):
         if not context.shared.serving:
             raise ArgumentError("requests() is the input of a service: end the pipeline in serve()")
         inbox: Backlog = context.shared.bound[self]
-        pace = Pace()  # Few at a time for slow stages, so that the rest can still be reordered.
+        pace = Pace(
+            context.meter
+        )  # Few at a time for slow stages, so that the rest can still be reordered.
         while True:
             while not inbox.waiting:
                 await inbox.changed.wait()
@@ -185,8 +187,9 @@ def _has_left(ticket: Ticket) -> bool:
     return True
 
 
-def _entries(group: Any) -> list[Entry]:
-    return list(zip(group.items, group.tickets, strict=True))
+def _entries(group: Chunk) -> list[Entry]:
+    """A chunk holds one group here, since the rule is offered no more than one needs."""
+    return list(zip(group.items[0], (group.tickets or [])[0], strict=True))
 
 
 async def _offer(context: Context, rule: Rule, line: Line) -> None:

@@ -58,7 +58,7 @@ class Shuffle(Indexed):
             if chunks := pool.exchange(span):
                 yield join(chunks)
             del span, chunks
-        held, pace = pool.items, Pace()
+        held, pace = pool.items, Pace(context.meter)
         order = Permutation(len(held), derive(key, "drain"))
         while drained < len(held):
             slots = order(np.arange(drained, min(drained + pace.next_size(), len(held)))).tolist()

@@ -99,6 +99,7 @@ class LocalStream:
         self._handle = handle
         self._left = None if size is None else max(0, size - offset)
         self._reading = False
+        self._try_cache = size is not None and hasattr(os, "RWF_NOWAIT")
         self._stream: Any = None
         if offset:
             handle.seek(offset)
@@ -128,13 +129,26 @@ class LocalStream:
             return block
         self._reading = True
         try:
-            block = self._count(await self._stream.read1(self._wanted()))
+            block = self._count(self._cached() or await self._stream.read1(self._wanted()))
             if self._left == 0:
                 await off_loop(self.finish)
         except OSError as error:
             self._reading = False
             raise failure(self._name, error) from None
         self._reading = False
+        return block
+
+    def _cached(self) -> Any:
+        """What the page cache has of the next block. This never waits, so it needs no thread."""
+        if not self._try_cache:
+            return None
+        block, offset = bytearray(self._wanted()), self._handle.tell()
+        try:
+            del block[os.preadv(self._handle.fileno(), [block], offset, os.RWF_NOWAIT) :]
+        except OSError as error:
+            self._try_cache = isinstance(error, BlockingIOError)  # Else the file system cannot.
+            return None
+        self._handle.seek(offset + len(block))
         return block
 
     def finish(self) -> None:

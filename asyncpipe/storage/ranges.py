@@ -9,7 +9,8 @@ from asyncpipe.core.memory import Hold
 from asyncpipe.core.scope import Scope, Signal
 from asyncpipe.storage.download import Cursor, Download
 
-PART = 8 << 20
+PART = 4 << 20
+_MOST_PARTS = 8  # For one file.
 _PATIENCE = 0.02  # Seconds of waiting for the first connection before it is judged.
 _FAST = 400e6  # Bytes a second past which the loop, not the connection, sets the pace.
 
@@ -72,7 +73,7 @@ class Ranges:
         self._head: Cursor | _Part = cursor
         self._ahead: deque[_Part] = deque()
         self._claimed = self._stop  # Where the head and the parts ahead end.
-        self._width = download.file.storage.parallel_ranges
+        self._width = min(download.file.storage.parallel_ranges, _MOST_PARTS)
         self._budget = context.shared.budget
         self._hold = Hold(self._budget, context.meter)
         self._scope = Scope()

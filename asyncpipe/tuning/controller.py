@@ -4,6 +4,7 @@ Nothing here reads a clock. Times are passed in, so the logic runs as well on a 
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from asyncpipe.core import machine
@@ -12,6 +13,8 @@ from asyncpipe.core.meter import Meter
 _WINDOW_SECONDS = 0.05
 _FIRST_REST, _LONGEST_REST = 0.4, 6.4
 _THROTTLED = 1.0  # Retries a job.
+_COMPUTING = 0.4  # Cores.
+_CORES_FULL = 0.87
 _CHANGED = 1.5  # A rate that moves by this factor belongs to another workload.
 
 
@@ -20,7 +23,8 @@ class Window(NamedTuple):
 
     rate: float
     saturated: bool  # All workers were busy: neither the input nor the consumer held them back.
-    cpu_share: float = 0.0  # Of all the cores, used by the calls.
+    cpu_share: float = 0.0  # Of all the cores, used by the whole process and the workers.
+    own_cores: float = 0.0  # Kept busy by the calls.
     retries: int = 0
     jobs: int = 1
 
@@ -73,6 +77,9 @@ class Controller:
         gain = window.rate / reference.rate * relief**4
         # More has to earn its keep, and less has to cost next to nothing.
         needed = 1 + 0.1 * min(step - 1, 2) if step > 1 else 0.97
+        if step > 1 and reference.own_cores > _COMPUTING and reference.cpu_share:
+            # Work that computes cannot go faster without more CPU time, which is far less noisy.
+            gain = min(gain, window.cpu_share / reference.cpu_share)
         if gain >= needed:
             if step > 1 and gain < 0.7 * step:
                 self._stride = min(self._stride, 2)  # The knee is near.
@@ -88,8 +95,8 @@ class Controller:
     def _try_another(self, window: Window, now: float) -> None:
         if not self._upward:
             self.value = max(1, self.value * 3 // 4)
-        elif window.saturated and window.cpu_share < 0.88:
-            stride = self._stride if window.cpu_share < 0.2 else min(self._stride, 2)
+        elif window.saturated and window.cpu_share < _CORES_FULL:
+            stride = self._stride if window.own_cores < _COMPUTING else min(self._stride, 2)
             self.value = min(self._ceiling, max(self.value + 1, int(self.value * stride)))
         if self.value == self.settled:
             self._turn(now)
@@ -118,7 +125,15 @@ class Tuner:
     The stage counts as saturated when its `pressure` comes to `threshold` of the time.
     """
 
-    def __init__(self, controller: Controller, meter: Meter, cores: int, threshold: float) -> None:
+    def __init__(
+        self,
+        controller: Controller,
+        meter: Meter,
+        cores: int,
+        threshold: float,
+        cpu_clock: Callable[[], float],
+    ) -> None:
+        self._cpu_clock = cpu_clock
         self.controller = controller
         self._meter = meter
         self._cores = cores
@@ -138,12 +153,15 @@ class Tuner:
         self._elements += elements
         self._pressure += pressure
         seconds, value = now - self._opened_at, controller.value
-        if seconds < _WINDOW_SECONDS or self._jobs < max(value, 4) or not self._elements:
+        # Calls that began together end together, so a window must span a whole call.
+        long_enough = seconds >= max(_WINDOW_SECONDS, now - began)
+        if not long_enough or self._jobs < max(value, 4) or not self._elements:
             return value
         window = Window(
             rate=self._elements / seconds,
             saturated=self._pressure >= self._threshold * seconds,
-            cpu_share=(self._meter.cpu_seconds - self._cpu) / seconds / self._cores,
+            cpu_share=(self._cpu_clock() - self._all_cpu) / seconds / self._cores,
+            own_cores=(self._meter.cpu_seconds - self._cpu) / seconds,
             retries=self._meter.total_retries() - self._retries,
             jobs=self._jobs,
         )
@@ -158,5 +176,5 @@ class Tuner:
         self._opened_at = now
         self._jobs = self._elements = 0
         self._pressure = 0.0
-        self._cpu = self._meter.cpu_seconds
+        self._cpu, self._all_cpu = self._meter.cpu_seconds, self._cpu_clock()
         self._retries = self._meter.total_retries()

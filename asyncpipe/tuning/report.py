@@ -64,7 +64,7 @@ def measure(engine: Engine) -> Stats:
             "time: a faster pipeline would gain no more than that."
         )
         return Stats(seconds, waited, stages, CONSUMER, advice)
-    advice = f"The bottleneck is {slowest.name}, which {_diagnose(meter, slowest, seconds)}."
+    advice = f"The bottleneck is {slowest.name}, which {_diagnose(meter, slowest, waited)}."
     return Stats(seconds, waited, stages, slowest.name, advice)
 
 
@@ -102,16 +102,16 @@ def _rows(
     )  # fmt: skip
 
 
-def _diagnose(meter: Meter, stage: StageStats, seconds: float) -> str:
+def _diagnose(meter: Meter, stage: StageStats, waited: float) -> str:
     cores, placement = machine.cores(), meter.placement
-    cores_used = meter.cpu_seconds / max(stage.busy, 1e-9)
+    cores_used = meter.cpu_seconds / max(stage.busy, waited)
     if stage.retries > 0.1 * stage.elements and stage.retries > 3:
         return (
             f"retried {stage.retries} times: if the server is throttling, lower rate or concurrency"
         )
     if meter.kind.startswith("read_"):
         return (
-            "reads and parses files: try a larger cycle_length in interleave, "
+            "reads and parses files: try reading more at once with interleave, "
             "its executor='process', or Storage(cache_dir=...)"
         )
     if meter.kind not in ("map", "random_map", "filter", "fetch"):

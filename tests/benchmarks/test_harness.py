@@ -47,7 +47,7 @@ def test_a_loader_that_is_spent_after_its_checked_pass_is_refused():
     [("right", "ok", ""), ("wrong", "failed", "WrongOutput"), ("uninstalled", "absent", "no_such")],
 )
 def test_every_contender_is_accounted_for(name, status, detail):
-    result = isolate.run(__name__, counting, counting.contenders[name], 5, 1)
+    [result] = isolate.run(__name__, counting, [(counting.contenders[name], 5)], 1)
     assert result.status == status
     assert detail in result.detail
 

@@ -75,7 +75,7 @@ HOLDING = {
 }
 
 
-@pytest.mark.parametrize("available", [17, 1000])
+@pytest.mark.parametrize("available", [17, 100_000])
 @pytest.mark.parametrize("stage", HOLDING)
 async def test_stop_delivers_all_that_was_taken(stage, available):
     queue, received = filled(available), []
@@ -86,7 +86,7 @@ async def test_stop_delivers_all_that_was_taken(stage, available):
                 await asyncio.sleep(0.02)
                 run.stop()
     assert sorted(received) == list(range(available - queue.qsize()))
-    assert len(received) < 1000
+    assert len(received) < 100_000
 
 
 @pytest.mark.parametrize("turns", range(6))

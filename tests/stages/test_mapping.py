@@ -208,6 +208,18 @@ def test_retries(executor):
     assert "2 attempts" in notes(error)
 
 
+async def test_a_lambda_that_returns_a_coroutine_is_retried():
+    failed = set()
+
+    async def flaky(x):
+        if x not in failed:
+            failed.add(x)
+            raise ConnectionError
+        return x
+
+    assert await ap.range(4).map(lambda x: flaky(x), retries=1).collect() == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 def test_timeout_is_for_each_attempt(is_async):
     release, attempts = threading.Event(), collections.Counter()

@@ -17,7 +17,7 @@ def simulate(workload, start, seconds, ceiling=1024, stride=4):
     Returns (time, concurrency) for each finished call.
     """
     meter = Meter("map", "map")
-    tuner = Tuner(Controller(start, ceiling, stride), meter, CORES, 0.7)
+    tuner = Tuner(Controller(start, ceiling, stride), meter, CORES, 0.7, lambda: meter.cpu_seconds)
     rng, now, limit, calls, log = random.Random(0), 1.0, start, [], []
     while now < 1 + seconds:
         while len(calls) < limit:
@@ -89,7 +89,7 @@ def test_steady_random_failures_are_not_taken_for_throttling():
 
 def test_it_does_not_grow_once_the_consumer_is_the_limit():
     meter = Meter("map", "map")
-    tuner = Tuner(Controller(16, 1024, 4), meter, CORES, 0.7)
+    tuner = Tuner(Controller(16, 1024, 4), meter, CORES, 0.7, lambda: meter.cpu_seconds)
     values = {tuner.record(step / 100, step / 100 + 0.02, 1, 0.02 / 16) for step in range(1, 300)}
     assert max(values) == 16
 

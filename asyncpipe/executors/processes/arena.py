@@ -94,6 +94,30 @@ class Slot:
             self._returned.append(self.extent)
 
 
+class Slab:
+    """One slot for a job's arrays of one shape, so that the parent finds them already stacked."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        self._used = 0
+
+    def store(self, array: NDArray[Any]) -> "Row | None":
+        data = self.slot.data
+        if (array.shape, array.dtype) != (data.shape[1:], data.dtype):
+            return None
+        data[self._used] = array
+        self._used += 1
+        return Row(self.slot, self._used - 1)
+
+
+class Row:
+    """Is rebuilt as a view of its slab, which a pickle holds only once."""
+
+    def __init__(self, slot: Slot, index: int) -> None:
+        self.slot = slot
+        self.index = index
+
+
 class Outbox:
     """Gives out the lowest slot that fits, so that the same few pages are used again and again."""
 

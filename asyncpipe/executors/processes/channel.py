@@ -47,7 +47,7 @@ class Channel:
 
     def send(self, value: Any, kind: Kind = Kind.FINAL) -> None:
         """Raises `Untransferable`, having sent nothing, if the value does not pickle."""
-        pickler = Pickler(self.outbox, reply=self._in_worker)
+        pickler = Pickler(self.outbox, reply=self._in_worker, whole=kind != Kind.PARTIAL)
         pieces, slots = pickler.pack(value), pickler.slots
         self.sent_arrays = bool(slots)
         length = sum(map(len, pieces))

@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Iterable
 from functools import partial
-from operator import is_not
+from operator import getitem, is_not
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_CLASS, _DYNAMIC_CLASS_TRACKER_BY_ID
 
-from asyncpipe.executors.processes.arena import Outbox, Slot
+from asyncpipe.executors.processes.arena import Outbox, Row, Slot
 
 # Stands in the pickle for each slot; the receiver supplies the real buffers.
 _SLOT = pickle.PickleBuffer(bytearray(1))
@@ -32,7 +32,10 @@ class Untransferable(Exception):
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Makes one pickle, in `pieces`: large bytes are among them as they are, without a copy."""
 
-    def __init__(self, outbox: Outbox | None = None, *, reply: bool = False) -> None:
+    def __init__(
+        self, outbox: Outbox | None = None, *, reply: bool = False, whole: bool = True
+    ) -> None:
+        self._whole = whole  # Otherwise more rows of a slab will follow, so it cannot go yet.
         self.pieces: list[Any] = []
         self.slots: list[Slot] = []
         self._outbox = outbox
@@ -48,9 +51,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is Row:
+            if self._whole:
+                return getitem, (value.slot, value.index)
+            value, kind = value.slot.data[value.index], np.ndarray
         if kind is np.ndarray:
             if not (slot := self._outbox and self._outbox.store(value)):
-                return NotImplemented if value.flags.writeable else value.copy().__reduce_ex__(5)
+                return (value if value.flags.writeable else value.copy()).__reduce_ex__(5)
             value, kind = slot, Slot
         if kind is Slot:
             self.slots.append(value)

@@ -77,7 +77,7 @@ class ProcessRunner(ThreadRunner):
                 pass
             else:
                 if len(job.results) < len(items):
-                    job.wave.broken = True
+                    job.break_wave()
                 return
         one_by_one(job, items, partial(self._call_alone, job, lease))
 
@@ -99,7 +99,7 @@ class ProcessRunner(ThreadRunner):
             job.began = 0.0  # The wait for a new worker does not count towards a timeout.
         child = lease.child(job.fn)
         job.began = job.began or perf_counter()
-        child.channel.send((Session.run, items, job.budget, job.tolerant))
+        child.channel.send((Session.run, items, job.budget, job.tolerant, len(items) == self.batch))
         unreadable = None
         while True:
             try:

@@ -12,6 +12,7 @@ import threading
 import time
 from collections import deque
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,8 +98,10 @@ class Session:
             cv2.setRNGSeed(int.from_bytes(os.urandom(3)))
         self.channel.send(None)
 
-    def run(self, items: list[Any], budget: float, tolerant: bool) -> None:
-        fn = self._call_and_store if self.channel.sent_arrays else self.fn
+    def run(self, items: list[Any], budget: float, tolerant: bool, stack: bool) -> None:
+        fn, outbox = self.fn, self.channel.outbox
+        if outbox and self.channel.sent_arrays:
+            fn = _Storing(fn, outbox, len(items) if stack else 0)
         self._reported = 0
         job = self._job = stand_in(fn, items, budget, tolerant)
         if not self._active.is_set():
@@ -107,19 +110,6 @@ class Session:
         with self._reporting:
             self._job = None
             self._report(job, Kind.FINAL)
-
-    def _call_and_store(self, item: Any) -> Any:
-        """Copies arrays out while the CPU cache has them, and the next call reuses their block."""
-        result = self.fn(item)
-        if type(result) is tuple:
-            return tuple(map(self._store, result))
-        if type(result) is dict:
-            return {key: self._store(value) for key, value in result.items()}
-        return self._store(result)
-
-    def _store(self, value: Any) -> Any:
-        outbox = self.channel.outbox
-        return (type(value) is np.ndarray and outbox and outbox.store(value)) or value
 
     def _report(self, job: Job, kind: Kind) -> None:
         outcome = outcome_of(job, self._reported)
@@ -146,6 +136,35 @@ class Session:
                 deque(job.todo, maxlen=0)
                 if len(job.results) > self._reported:
                     self._report(job, Kind.PARTIAL)
+
+
+class _Storing:
+    """Copies arrays out while the CPU cache has them, and the next call reuses their block.
+
+    Given a number of `rows`, the arrays in the same place of each result go side by side.
+    """
+
+    def __init__(self, fn: Any, outbox: arena.Outbox, rows: int) -> None:
+        self._fn, self._outbox, self._rows = fn, outbox, rows
+        self._slabs: dict[Any, arena.Slab | None] = {}
+
+    def __call__(self, item: Any) -> Any:
+        result = self._fn(item)
+        if type(result) is tuple:
+            return tuple(starmap(self._store, enumerate(result)))
+        if type(result) is dict:
+            return {key: self._store(key, value) for key, value in result.items()}
+        return self._store(None, result)
+
+    def _store(self, place: Any, value: Any) -> Any:
+        if type(value) is not np.ndarray or value.nbytes < arena.LARGE or value.dtype.hasobject:
+            return value
+        if self._rows and place not in self._slabs:
+            shape = (self._rows, *value.shape)
+            slot = self._outbox.take(self._rows * value.nbytes, shape, value.dtype)
+            self._slabs[place] = arena.Slab(slot) if slot else None
+        slab = self._slabs.get(place)
+        return (slab and slab.store(value)) or self._outbox.store(value) or value
 
 
 def _die_with(lifeline: int) -> None:
