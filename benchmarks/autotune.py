@@ -10,8 +10,8 @@ import time
 from functools import partial
 
 import asyncpipe as ap
+from benchmarks import measure
 from benchmarks.harness import Row
-from benchmarks.measure import WrongOutput
 from benchmarks.targets import of_limit
 
 SETTLE, WATCH, SHIFT = 2.0, 2.0, 1.5
@@ -56,22 +56,26 @@ def settled_rate(skip, row, contender, n, repeat):
         async with contender.build(n).iterate() as run:
             async for position, x in run:
                 if position != x:
-                    raise WrongOutput(f"element {x} came at position {position}")
+                    raise measure.WrongOutput(f"element {x} came at position {position}")
                 if (now := time.perf_counter()) > opens + len(marks) * WATCH * n / row.size:
                     marks.append((position, now))
                 if len(marks) == 2:
                     break
         return (marks[1][0] - marks[0][0]) / (marks[1][1] - marks[0][1])
 
-    return {"items/s": [asyncio.run(watch()) for _ in range(repeat)]}
+    rates = []
+    for _ in range(repeat):
+        measure.take_turn()
+        rates.append(asyncio.run(watch()))
+    return {"items/s": rates}
 
 
 def grid(name, make, settings, skip=0.0, **options):
     def build(concurrency, n):
         return ap.range(10**9).map(make(), concurrency=concurrency, **options).enumerate()
 
-    measure = partial(settled_rate, skip)
-    row = Row(f"tune-{name}", f"{name} work", size=32, targets=[of_limit(0.9)], measure=measure)
+    probe = partial(settled_rate, skip)
+    row = Row(f"tune-{name}", f"{name} work", size=32, targets=[of_limit(0.9)], measure=probe)
     row.add("ours", "AUTOTUNE")(partial(build, ap.AUTOTUNE))
     for concurrency in settings:
         row.limit(f"concurrency={concurrency}")(partial(build, concurrency))

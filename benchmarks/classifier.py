@@ -2,6 +2,7 @@
 
 Each server is uvicorn in a process of its own. wrk posts one photograph over 32 connections, on
 the same cores; a first, shorter load warms the server up. Every reply must have status 200.
+Download the model first: `hf download timm/resnet18.a1_in1k model.safetensors`.
 """
 
 import asyncio
@@ -17,8 +18,8 @@ import httpx
 import numpy as np
 import sklearn.datasets
 
+from benchmarks import measure
 from benchmarks.harness import Row
-from benchmarks.measure import WrongOutput
 from benchmarks.targets import times_best
 
 PHOTO = Path(sklearn.datasets.__file__).parent / "images" / "china.jpg"
@@ -57,7 +58,7 @@ def load(url, script, seconds):
     command = ["wrk", "-t1", "-c32", f"-d{seconds}s", "--timeout", "30s", "-s", script, url]
     report = subprocess.check_output(command, text=True)
     if "Non-2xx" in report or "Socket errors" in report:
-        raise WrongOutput(report)
+        raise measure.WrongOutput(report)
     time.sleep(1)  # For the requests that wrk walked away from.
     return float(re.search(r"Requests/sec:\s*([\d.]+)", report)[1])
 
@@ -70,11 +71,15 @@ def under_wrk(row, contender, n, repeat):
     try:
         reply = httpx.post(url, content=PHOTO.read_bytes(), timeout=60)
         if reply.json()["class"] != PHOTO_CLASS:
-            raise WrongOutput(reply.text)
+            raise measure.WrongOutput(reply.text)
         with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
             script.write(SCRIPT)
             script.flush()
-            rates = [load(url, script.name, seconds) for seconds in [3] + [n] * repeat][1:]
+            load(url, script.name, 3)
+            rates = []
+            for _ in range(repeat):
+                measure.take_turn()
+                rates.append(load(url, script.name, n))
         return {"requests/s": rates}
     finally:
         server.kill()

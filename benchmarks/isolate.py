@@ -63,7 +63,7 @@ class Entrant:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__, *map(str, arguments)],
                 cwd=CHECKOUT,
-                env=os.environ | _LOOPBACK_ONLY | _BYTECODE | {"HF_HOME": scratch},
+                env=os.environ | _LOOPBACK_ONLY | _BYTECODE | {"HF_DATASETS_CACHE": scratch},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

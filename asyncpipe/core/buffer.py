@@ -43,7 +43,7 @@ class Buffer:
         self._enough_bytes = enough_bytes
         self._depth: int = context.meter.notes.get(Buffer, _FIRST_DEPTH)
         self._notes = context.meter.notes
-        self._was_full = False
+        self.was_full = False
         self._hold = Hold(context.shared.budget, context.meter)
         self._taken = Signal()
         context.spawn(self._fill(stream, turn or nullcontext()))
@@ -62,9 +62,9 @@ class Buffer:
 
     def missed(self) -> None:
         """The consumer has to wait. If the reader had to as well, more depth would have helped."""
-        if self._was_full and self._depth < _MOST_DEPTH:
+        if self.was_full and self._depth < _MOST_DEPTH:
             self._notes[Buffer] = self._depth = 2 * self._depth
-        self._was_full = False
+        self.was_full = False
 
     def take(self, *, everything: bool = True) -> Chunk | None:
         """Once `ready`: all that is here as one chunk, or just the first; None is the end."""
@@ -96,7 +96,7 @@ class Buffer:
                     self.arrived.wake()
                     del chunk
                     while self._chunks and (self._is_full() or self._hold.room < weight):
-                        self._was_full = True
+                        self.was_full = True
                         await self._taken.wait()
         except BaseException as error:
             if is_our_cancel(error):

@@ -102,6 +102,7 @@ class _Open(Cursor):
         self.mark = mark
         self.opened_at = perf_counter()
         self.given = 0
+        self.early_enough = False  # Its buffer filled before its turn, so sooner would not help.
         self.buffer: Buffer | None = None
 
 
@@ -121,7 +122,7 @@ class _Lanes:
         self._error: BaseException | None = None
         self._open: set[_Open] = set()
         self._arrived, self._closed_one = Signal(), Signal()
-        self._waited = 0.0
+        self._waited, self._blameless = 0.0, False
         cycle, concurrency = node.cycle_length, node.concurrency
         self._turn = asyncio.Semaphore(concurrency) if concurrency and concurrency < cycle else None
         self._tuner = None
@@ -152,13 +153,14 @@ class _Lanes:
         # More lanes help only where the loop was idle, not where it was busy parsing.
         began = perf_counter() - thread_time()
         await self._arrived.wait()
-        if len(self._open) >= self._capacity:
+        if len(self._open) >= self._capacity and not self._blameless:
             self._waited += perf_counter() - thread_time() - began
 
     def admit(self) -> _Open | None:
         """The next lane, if it is open yet. The input's error is raised when its turn comes."""
         if self.upcoming:
             lane = self.upcoming.popleft()
+            lane.early_enough = lane.buffer is not None and lane.buffer.was_full
             self.newest = Mark(lane.mark.position + 1, lane.mark.at)
             return lane
         if self._error is not None:
@@ -169,6 +171,7 @@ class _Lanes:
         """Whether an empty lane has more; None if that is not known yet."""
         if lane.buffer is not None and not lane.buffer.ready:
             lane.buffer.missed()
+            self._blameless = lane.early_enough
             return None
         try:
             if lane.buffer is not None and lane.load(lane.buffer.take()):

@@ -79,7 +79,7 @@ class Ranges:
         self._scope = Scope()
         self._began = perf_counter()
         self._waited = 0.0
-        self._received = 0
+        self._received = self._connections = 0
         self._starved = False
 
     async def read(self) -> bytes:
@@ -128,7 +128,7 @@ class Ranges:
     def _extend(self) -> None:
         download, head, session = self._download, self._head, self._download.session
         while (
-            len(self._ahead) < self._width
+            max(self._connections, len(self._ahead)) < self._width
             and session.extra_connections < download.file.storage.parallel_ranges
             and self._budget.used + PART <= self._budget.limit // 2
             and download.ranged
@@ -141,10 +141,12 @@ class Ranges:
             self._ahead.append(part := _Part(download, start, self._claimed))
             self._hold.set(self._hold.size + PART)
             session.extra_connections += 1
+            self._connections += 1
             self._scope.spawn(part.fill()).add_done_callback(self._disconnected)
 
     def _disconnected(self, _: asyncio.Task[None]) -> None:
         self._download.session.extra_connections -= 1
+        self._connections -= 1
 
     async def aclose(self) -> None:
         self._ahead.clear()

@@ -45,7 +45,7 @@ class Controller:
     def __init__(self, start: int, ceiling: int, stride: float) -> None:
         self.value = self.settled = min(start, ceiling)
         self._ceiling = ceiling
-        self._stride = stride
+        self._stride = self._longest_stride = stride
         self._reference = Window(0.0, False, jobs=1 << 30)
         self._rest = _FIRST_REST
         self._rest_until = 0.0
@@ -63,6 +63,7 @@ class Controller:
         before, self._reference = self._reference, window
         if not before.rate / _CHANGED < window.rate < before.rate * _CHANGED:
             self._rest, self._rest_until, self._upward = _FIRST_REST, now, True
+            self._stride = self._longest_stride
         if window.more_retries_than(before):
             self._rest_until, self._upward = now, False
         if now >= self._rest_until:
@@ -77,9 +78,9 @@ class Controller:
         gain = window.rate / reference.rate * relief**4
         # More has to earn its keep, and less has to cost next to nothing.
         needed = 1 + 0.1 * min(step - 1, 2) if step > 1 else 0.97
-        if step > 1 and reference.own_cores > _COMPUTING and reference.cpu_share:
-            # Work that computes cannot go faster without more CPU time, which is far less noisy.
-            gain = min(gain, window.cpu_share / reference.cpu_share)
+        if reference.own_cores > _COMPUTING and reference.cpu_share:
+            # Work that computes goes as fast as it gets CPU time, which is far less noisy a figure.
+            gain = (min if step > 1 else max)(gain, window.cpu_share / reference.cpu_share)
         if gain >= needed:
             if step > 1 and gain < 0.7 * step:
                 self._stride = min(self._stride, 2)  # The knee is near.

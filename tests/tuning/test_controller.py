@@ -17,12 +17,14 @@ def simulate(workload, start, seconds, ceiling=1024, stride=4):
     Returns (time, concurrency) for each finished call.
     """
     meter = Meter("map", "map")
-    tuner = Tuner(Controller(start, ceiling, stride), meter, CORES, 0.7, lambda: meter.cpu_seconds)
-    rng, now, limit, calls, log = random.Random(0), 1.0, start, [], []
+    tuner = Tuner(Controller(start, ceiling, stride), meter, CORES, 0.7, lambda: spent)
+    rng, now, limit, calls, log, spent = random.Random(0), 1.0, start, [], [], 0.0
     while now < 1 + seconds:
         while len(calls) < limit:
             took, cpu, retries = workload(now - 1, limit)
             heapq.heappush(calls, (now + took * rng.uniform(0.9, 1.1), now, cpu, retries))
+            load = limit * cpu / took
+        spent += load * (calls[0][0] - now)  # The process's CPU clock runs on between results.
         now, began, cpu, retries = heapq.heappop(calls)
         meter.cpu_seconds += cpu
         meter.retries += retries
