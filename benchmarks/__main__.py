@@ -25,7 +25,7 @@ def parse(standard):
         nargs="*",
         metavar="row",
         help=f"by default all of: {names}. A module (operators, autotune, overhead, "
-        "classifier, gpu) stands for its rows, and module:text for those so named",
+        "shapes, classifier, gpu) stands for its rows, and module:text for those so named",
     )
     parser.add_argument(
         "--only",

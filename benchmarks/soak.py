@@ -130,9 +130,7 @@ def main(minutes):
         print(f"{json.loads(checkpoint.read_text())['epochs']} whole epochs under {dict(faults)}")
     for number, part in enumerate(np.array_split(np.array(readings), 4), 1):
         megabytes, descriptors = np.median(part, axis=0)
-        print(
-            f"last trainer, quarter {number}: {megabytes:.0f} MB, {descriptors:.0f} descriptors"
-        )
+        print(f"last trainer, quarter {number}: {megabytes:.0f} MB, {descriptors:.0f} descriptors")
 
 
 if __name__ == "__main__":
