@@ -1,13 +1,14 @@
 import mmap
 import os
 import random
+import sys
 
 import numpy as np
 import pytest
 
 from asyncpipe.executors.processes import arena
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs memfd")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
 
 SIZE = 1 << 20
 

@@ -6,6 +6,7 @@ import functools
 import multiprocessing
 import os
 import random
+import sys
 import threading
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -82,7 +83,7 @@ def test_arrays_and_bytes_of_any_layout_cross_both_ways(executor):
         assert got["bytes"] == expected["bytes"]
 
 
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs memfd")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
 def test_slots_are_reused_but_never_under_a_view():
     pipe = ap.range(2000).map(
         lambda i: (np.full(20_000, i), i), executor="process", concurrency=2, buffer_size=8
@@ -110,13 +111,14 @@ def test_a_worker_may_keep_its_inputs():
 @pytest.mark.parametrize(
     "setup",
     [
-        "from asyncpipe.executors.processes import arena; arena.capacity = lambda: 1 << 20",
-        "vars(os).pop('memfd_create', None)",
+        "arena.capacity = lambda: 1 << 20",
+        "arena._libc().memfd_create = lambda *_: -1",
     ],
     ids=["small arena", "no arena"],
 )
 def test_results_beyond_the_shared_memory_still_arrive(run_script, setup):
     output = run_script(f"""
+        from asyncpipe.executors.processes import arena
         {setup}
         sizes = [5_000, 20_000, 500_000] * 30
         pipe = ap.from_iterable([np.full(n, i) for i, n in enumerate(sizes)])
@@ -154,7 +156,7 @@ def test_tensors_cross_through_shared_memory():
         for tensor, expected in zip(got, make(i), strict=True):
             assert (tensor.dtype, tensor.requires_grad) == (expected.dtype, expected.requires_grad)
             assert torch.equal(tensor, expected)
-        if hasattr(os, "memfd_create"):
+        if sys.platform == "linux":
             with open("/proc/self/maps") as maps:
                 spans = [line.split()[0].split("-") for line in maps if "memfd:asyncpipe" in line]
             assert any(int(a, 16) <= got[0].data_ptr() < int(b, 16) for a, b in spans)

@@ -198,6 +198,9 @@ def test_breaking_again_and_again_leaks_nothing(run_script):
 
 
 BUSY_WORKER = """
+    import signal
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+
     def work(x):
         print(os.getpid(), flush=True)
         {call}

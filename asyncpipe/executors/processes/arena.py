@@ -25,6 +25,7 @@ Extent = tuple[int, int]  # Offset and size.
 
 LARGE = 32 << 10  # Anything smaller is cheaper to send through the socket.
 _MADV_REMOVE = 9
+_MFD_CLOEXEC = 1
 _forks = 0
 
 
@@ -46,7 +47,9 @@ def capacity() -> int:
 def create() -> tuple[int, Memory] | None:
     """A new arena and its descriptor, or None where the system has no such memory to give."""
     with contextlib.suppress(AttributeError, OSError), contextlib.ExitStack() as undo:
-        descriptor = os.memfd_create("asyncpipe")
+        # From libc, since Pythons that were built for old systems, as conda's are, leave it out.
+        if (descriptor := _libc().memfd_create(b"asyncpipe", _MFD_CLOEXEC)) == -1:
+            return None
         undo.callback(os.close, descriptor)
         os.ftruncate(descriptor, 2 * capacity())
         memory = attach(descriptor)
