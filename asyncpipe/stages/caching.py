@@ -5,11 +5,12 @@ fills it from the start. Where errors are skipped upstream, that could give othe
 `check` is then a hash of upstream's state at the element; otherwise it is 0.
 """
 
-import importlib
+import copyreg
 import io
 import logging
 import os
 import pickle
+import sys
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
@@ -44,13 +45,15 @@ class Cache(Node):
     replays = True
 
     def __init__(self, source: Node, path: str | os.PathLike[str] | None, key: Any) -> None:
-        if path is not None and (not isinstance(path, str | os.PathLike) or "://" in str(path)):
+        is_folder = isinstance(path, str | os.PathLike) and path != "" and "://" not in str(path)
+        if path is not None and not is_folder:
             raise ArgumentTypeError(f"cache takes a local folder, or None for memory, not {path!r}")
         super().__init__(source)
         self._path = None
         if path is not None:
-            # Ranks and splits can share a folder, since their stages' arguments differ.
-            name = f"{digest(*source.signature(closing=False))}.cache"
+            # Ranks and splits can share a folder, since their arguments or sources differ.
+            origins = [_origin(node) for node in source.walk() if not node.inputs]
+            name = f"{digest(*source.signature(closing=False), origins)}.cache"
             self._path = Path(path).expanduser().absolute() / name
         self._key = key
         self._memory: Stored | None = None
@@ -170,12 +173,13 @@ class _Filling:
     async def add(self, items: list[Any], checks: list[int] | None) -> None:
         if self._failed:
             return
-        if not self._position:
-            self._dumps = (await off_loop(importlib.import_module, "cloudpickle")).dumps
         try:
             heavy = weigh_all(items) > _FRAME_BYTES
             entry = (items, checks)
-            pickled = await off_loop(self._dumps, entry) if heavy else self._dumps(entry)
+            try:
+                pickled = await off_loop(_by_name, entry) if heavy else _by_name(entry)
+            except (pickle.PicklingError, AttributeError, TypeError):
+                pickled = await off_loop(_by_value, entry)
         except Exception as error:
             problem = ElementError(f"cache() needs elements that can be pickled: {error}")
             raise locate(problem, self._context, f"from element {self._position} on") from error
@@ -212,6 +216,39 @@ class _Filling:
     async def _discard(self) -> None:
         if self._path is not None and self._writer is not None:
             await off_loop(self._writer.discard)
+
+
+def _origin(node: Node) -> Any:
+    """A glob counts as written, so that a new match replaces its cache and leaves no old one."""
+    if isinstance(node, ListFiles):
+        return [
+            identity(each) if isinstance(each, File) else each.pattern for each in node._entries
+        ]
+    return node.length
+
+
+def _by_name(entry: Any) -> bytes:
+    """By value, a script's enum would come back as another class, whose members equal nothing."""
+    if (tensor := getattr(sys.modules.get("torch"), "Tensor", None)) is None:
+        return pickle.dumps(entry, 5)
+    pickler = pickle.Pickler(stream := io.BytesIO(), 5)
+    pickler.dispatch_table = {**copyreg.dispatch_table, tensor: _reduce_tensor}
+    pickler.dump(entry)
+    return stream.getvalue()
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    """A row of a tensor would take all of that tensor's storage with it."""
+    is_dense = tensor.layout is sys.modules["torch"].strided
+    if is_dense and tensor.untyped_storage().nbytes() > tensor.nbytes:
+        tensor = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return tensor.__reduce_ex__(5)
+
+
+def _by_value(entry: Any) -> bytes:
+    import cloudpickle
+
+    return cloudpickle.dumps(entry)  # type: ignore[no-any-return]
 
 
 def _may_skip(meter: Meter) -> bool:

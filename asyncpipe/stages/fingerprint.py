@@ -3,106 +3,151 @@
 Pickle will not do: its bytes depend on line numbers, set order and which strings are shared.
 """
 
+import contextlib
 import copyreg
 import hashlib
+import io
+import os
+import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Iterator, MappingView, MutableMapping
 from typing import Any
 
 import numpy as np
 
 from asyncpipe.core.node import Node, Plan
+from asyncpipe.cuda.leaves import is_tensor
 from asyncpipe.storage.config import File, Storage, identity
 
 _PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
-_DEEPEST = 60
+_DEEPEST = 100_000
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_ADDRESS = "_stop_words_id"  # scikit-learn's vectorizers keep an id() under this name.
+_METHODS = (types.FunctionType, staticmethod, classmethod, property)
+_END: Any = object()
 
 
 def fingerprint(*values: Any) -> str:
-    hasher = _Hasher()
-    hasher.add(values, 0)
+    hasher = _Hasher({}, set(), {})
+    hasher.add(values)
+    # Of a module of the user's, what counts is the attributes that the user's code names.
+    done: set[tuple[str, str]] = set()
+    while more := sorted(hasher.module_attributes() - done):
+        done.update(more)
+        hasher.add([vars(hasher.modules[module])[name] for module, name in more])
     return hasher.hash.hexdigest()
 
 
 class _Hasher:
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        seen: MutableMapping[int, tuple[int, Any]],
+        names: set[str],
+        modules: dict[str, types.ModuleType],
+    ) -> None:
         self.hash = hashlib.blake2b(digest_size=16)
-        self._seen: dict[int, tuple[int, Any]] = {}  # Holds each value, so that no id is reused.
+        self._seen = seen  # Holds each value, so that no id is reused.
+        self._count = 0
+        self._names, self.modules = names, modules
 
-    def add(self, value: Any, depth: int) -> None:
-        kind = type(value)
-        if kind in _PLAIN or (kind in (list, tuple) and _PLAIN.issuperset(map(type, value))):
-            self.hash.update(ascii(value).encode() + b";")
-        elif id(value) in self._seen:
-            self.hash.update(b"again %d;" % self._seen[id(value)][0])
-        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            self.add((str(value.dtype), *value.shape), depth)
-            self.hash.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-        elif depth < _DEEPEST:
-            if kind is not tuple:
-                self._seen[id(value)] = (len(self._seen), value)
-            self.hash.update(f"{kind.__qualname__}(".encode())
-            for part in _parts(value):
-                self.add(part, depth + 1)
-            self.hash.update(b")")
+    def module_attributes(self) -> set[tuple[str, str]]:
+        modules = self.modules.items()
+        return {(key, name) for key, module in modules for name in self._names & set(vars(module))}
 
+    def add(self, root: Any) -> None:
+        stack: list[Iterator[Any]] = [iter([root])]
+        while stack:
+            value = next(stack[-1], _END)
+            kind = type(value)
+            if value is _END:
+                stack.pop()
+                self.hash.update(b")")
+            elif kind in _PLAIN or (kind in (list, tuple) and _PLAIN.issuperset(map(type, value))):
+                self.hash.update(ascii(value).encode() + b";")
+            elif (seen := self._seen.get(id(value))) is not None:
+                self.hash.update(b"again %d;" % seen[0])
+            elif kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+                self._add_array(value)
+            elif len(stack) > _DEEPEST:  # What cannot be seen whole must never match.
+                self.hash.update(os.urandom(16))
+                return
+            else:
+                if kind is not tuple:
+                    self._seen[id(value)] = (self._count, value)
+                    self._count += 1
+                self.hash.update(f"{kind.__qualname__}(".encode())
+                stack.append(self._parts(value))
 
-def _parts(value: Any) -> Iterator[Any]:
-    if type(value) in (list, tuple):
-        yield from value
-    elif isinstance(value, dict):
-        yield from (list(value), list(value.values()))
-    elif isinstance(value, set | frozenset):
-        yield sorted(repr(each) if type(each) in _PLAIN else fingerprint(each) for each in value)
-    elif isinstance(value, Plan):
-        yield value._node
-    elif isinstance(value, Node):
-        yield [value.describe(), value.content, value.inputs]
-    elif isinstance(value, File):
-        yield identity(value)
-    elif isinstance(value, types.ModuleType):
-        yield value.__name__
-    elif isinstance(value, types.CodeType):
-        yield [value.co_code, value.co_consts, value.co_names]
-    elif isinstance(value, types.FunctionType):
-        yield from _function_parts(value)
-    elif isinstance(value, types.MethodType):
-        yield [value.__func__, value.__self__]
-    elif isinstance(value, type):
-        yield value.__qualname__
-        members = [vars(base) for base in value.__mro__]
-        yield [each for member in members for each in member.values() if _is_users(each)]
-    elif type(value).__module__.startswith("torch") and hasattr(value, "detach"):
-        yield value.detach().cpu().double().numpy()  # Its pickle holds a memory address.
-    elif not isinstance(value, Storage):  # How a file is reached does not change what it holds.
-        yield from _object_parts(value)
+    def _add_array(self, array: Any) -> None:
+        self.hash.update(ascii((str(array.dtype), array.shape)).encode())
+        self.hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
+    def _member(self, value: Any) -> str:
+        """Each member of a set is hashed apart, since they come in any order."""
+        if type(value) in _PLAIN:
+            return repr(value)
+        hasher = _Hasher(ChainMap({}, self._seen), self._names, self.modules)
+        hasher._count = self._count
+        hasher.add(value)
+        return hasher.hash.hexdigest()
 
-def _is_users(value: Any) -> bool:
-    value = getattr(value, "__func__", value)
-    if not isinstance(value, types.FunctionType) or _is_ours(value):
-        return False
-    return not value.__code__.co_filename.startswith((*_LIBRARIES, "<frozen", "<string>"))
+    def _parts(self, value: Any) -> Iterator[Any]:
+        if type(value) in (list, tuple) or isinstance(value, MappingView):
+            yield from value
+        elif type(value) in (dict, types.MappingProxyType):
+            if _ADDRESS in value:
+                value = {**value, _ADDRESS: None}
+            yield from (list(value), list(value.values()))
+        elif isinstance(value, set | frozenset):
+            yield sorted(map(self._member, value))
+        elif isinstance(value, Plan):
+            yield value._node
+        elif isinstance(value, Node):
+            yield [value.describe(), bool(value.traits.lossy), value.content, value.inputs]
+        elif isinstance(value, File):
+            yield identity(value)
+        elif isinstance(value, types.ModuleType):
+            yield value.__name__
+            if _is_users(value.__name__):
+                self.modules[value.__name__] = value
+        elif isinstance(value, types.CodeType):
+            yield [value.co_code, value.co_exceptiontable, value.co_consts, value.co_names]
+            yield value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
+        elif isinstance(value, types.FunctionType):
+            yield from self._function_parts(value)
+        elif isinstance(value, types.GeneratorType):
+            yield from self._generator_parts(value.gi_code, value.gi_frame)
+        elif isinstance(value, types.AsyncGeneratorType):
+            yield from self._generator_parts(value.ag_code, value.ag_frame)
+        elif not isinstance(value, Storage):  # How a file is reached does not change what it holds.
+            yield from _object_parts(value)
 
+    def _function_parts(self, fn: types.FunctionType) -> Iterator[Any]:
+        is_ours = (fn.__module__ or "").partition(".")[0] == "asyncpipe"
+        yield fn.__qualname__ if is_ours else fn.__code__
+        yield [fn.__defaults__, fn.__kwdefaults__]
+        for cell in fn.__closure__ or ():
+            try:
+                yield cell.cell_contents
+            except ValueError:
+                yield None
+        if not (is_ours or _is_installed(fn.__code__.co_filename)):
+            yield [vars(fn), self._globals(fn.__code__, fn.__globals__)]
 
-def _is_ours(fn: types.FunctionType) -> bool:
-    return (fn.__module__ or "").partition(".")[0] == "asyncpipe"
+    def _generator_parts(self, code: types.CodeType, frame: Any) -> Iterator[Any]:
+        yield code
+        if frame is not None:
+            yield [frame.f_lasti, dict(frame.f_locals)]
+            if not _is_installed(code.co_filename):
+                yield self._globals(code, frame.f_globals)
 
-
-def _function_parts(fn: types.FunctionType) -> Iterator[Any]:
-    yield fn.__qualname__ if _is_ours(fn) else fn.__code__
-    yield [fn.__defaults__, fn.__kwdefaults__]
-    for cell in fn.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:
-            yield None
-    if not (_is_ours(fn) or fn.__code__.co_filename.startswith(_LIBRARIES)):
-        # The constants and helpers of the user's own module.
-        names = sorted(_names(fn.__code__) & fn.__globals__.keys())
-        yield [fn.__globals__[name] for name in names]
+    def _globals(self, code: types.CodeType, scope: dict[str, Any]) -> list[Any]:
+        """The constants and helpers of the user's own module."""
+        names = _names(code)
+        self._names |= names
+        return [scope[name] for name in sorted(names & scope.keys())]
 
 
 def _names(code: types.CodeType) -> set[str]:
@@ -110,7 +155,47 @@ def _names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
+def _is_installed(path: str) -> bool:
+    return path.startswith((*_LIBRARIES, "<frozen")) or f"-packages{os.sep}" in path
+
+
+def _is_users(module: str) -> bool:
+    package = module.partition(".")[0]
+    for name in (module, package):
+        if path := getattr(sys.modules.get(name), "__file__", None):
+            return package == "__main__" or not (package == "asyncpipe" or _is_installed(path))
+    return package not in sys.stdlib_module_names
+
+
 def _object_parts(value: Any) -> Iterator[Any]:
+    if isinstance(value, type):
+        yield [value.__module__, value.__qualname__]
+        for base in value.__mro__:
+            for name, member in list(vars(base).items()) if _is_users(str(base.__module__)) else ():
+                if isinstance(member, _METHODS) or not name.startswith("__"):
+                    yield [name, member]
+    elif isinstance(value, types.MethodType):
+        yield [value.__func__, value.__self__]
+    elif isinstance(value, property):
+        yield value.fget
+    elif isinstance(value, memoryview):
+        yield np.asarray(value)
+    elif is_tensor(value):  # Its pickle holds a memory address.
+        torch = sys.modules["torch"]
+        flat = value.detach().cpu().to_dense().flatten()
+        yield [str(value.dtype), tuple(value.shape)]
+        yield flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+    elif isinstance(value, io.IOBase) and isinstance(path := getattr(value, "name", None), str):
+        yield path
+        with contextlib.suppress(OSError, ValueError):
+            if not value.writable():  # A log grows, and has no say in the output.
+                status = os.stat(path)
+                yield [status.st_size, status.st_mtime_ns]
+    else:
+        yield from _pickled_parts(value)
+
+
+def _pickled_parts(value: Any) -> Iterator[Any]:
     yield type(value)
     if hasattr(type(value), "__wrapped__") or "__wrapped__" in getattr(value, "__dict__", ()):
         yield value.__wrapped__
@@ -121,6 +206,6 @@ def _object_parts(value: Any) -> Iterator[Any]:
         yield getattr(value, "__name__", None)
         return
     if isinstance(reduced, str):
-        yield reduced
+        yield [getattr(value, "__module__", None), reduced]
     else:
         yield [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]

@@ -1,7 +1,11 @@
+import cmath
+import collections
 import errno
+import math
 import subprocess
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -140,6 +144,105 @@ def test_fingerprints_see_into_objects():
     assert fingerprint(Scale(np.ones(3))) != fingerprint(Scale(np.zeros(3)))
     assert fingerprint(np.sin) != fingerprint(np.cos)
     assert fingerprint(str.upper) != fingerprint(str.lower)
+
+
+def with_constant(n):
+    class Config:
+        length = n
+
+    return lambda: Config.length
+
+
+def with_property(n):
+    class Config:
+        length = property(lambda _: n)
+
+    return Config()
+
+
+def with_long_chain(n):
+    pipe = ap.from_iterable([n])
+    for _ in range(40):
+        pipe = pipe.map(abs)
+    return pipe
+
+
+def with_cycle_through_a_set(n):
+    owner = types.SimpleNamespace(n=n)
+    owner.hooks = {lambda: owner}
+    return owner
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_constant,
+        with_property,
+        with_long_chain,
+        with_cycle_through_a_set,
+        lambda n: collections.defaultdict(lambda: n),
+        lambda n: {"a": n}.values(),
+        lambda n: types.MappingProxyType({"a": n}),
+        lambda n: memoryview(bytes([n])),
+        lambda n: (x + n for x in range(3)),
+        lambda n: np.ma.array([5, 5], mask=[n, 0]),
+        lambda n: (math.sqrt, cmath.sqrt)[n],
+        lambda n: ap.range(3).map(abs, on_error=("raise", "skip")[n]),
+    ],
+)
+def test_fingerprints_differ_exactly_when_the_output_may(make):
+    assert fingerprint(make(0)) == fingerprint(make(0)) != fingerprint(make(1))
+
+
+def test_a_disk_cache_follows_an_open_file(tmp_path):
+    for text in ("old", "newer"):
+        (tmp_path / "a.txt").write_text(text)
+        with (tmp_path / "a.txt").open() as file:
+            assert list(ap.from_iterable(file).cache(tmp_path / "cache")) == [text]
+
+
+def test_splits_share_a_folder(tmp_path):
+    def built(source):
+        run = source.cache(tmp_path / "cache").iterate()
+        list(run)
+        return len(run.stats().stages) > 1
+
+    for name in ("train-0", "val-0"):
+        (tmp_path / name).write_text(name)
+    splits = [ap.read_lines(tmp_path / name) for name in ("train-*", "val-*", "train-0", "val-0")]
+    splits += [ap.from_iterable([1, 2]), ap.from_iterable([3])]
+    assert [built(split) for split in splits * 2] == [True] * 6 + [False] * 6
+    (tmp_path / "train-1").write_text("more")
+    assert built(splits[0])
+    assert len(list((tmp_path / "cache").iterdir())) == 6
+
+
+SCRIPT = """
+import enum, asyncpipe as ap, helpers
+class Label(enum.Enum):
+    CAT = 1
+class Vectorizer:
+    def __init__(self):
+        self._stop_words_id = id(self)
+vectorizer = Vectorizer()
+run = ap.range(1).map(lambda x: vectorizer and (helpers.size(), Label.CAT)).cache("c").iterate()
+[(size, label)] = run
+print(size, label is Label.CAT, "built" if len(run.stats().stages) > 1 else "served")
+"""
+
+
+def test_a_scripts_modules_and_classes_across_processes(tmp_path):
+    def run(size, unused=0):
+        (tmp_path / "helpers.py").write_text(f"UNUSED = {unused}\ndef size(): return {size}")
+        command = [sys.executable, "-B", "-c", SCRIPT]
+        return subprocess.check_output(command, cwd=tmp_path, text=True).strip()
+
+    assert [run(1), run(1, 5), run(2)] == ["1 True built", "1 True served", "2 True built"]
+
+
+def test_elements_that_only_pickle_by_value(place):
+    pipe = ap.range(2).map(lambda n: lambda: n).cache(place)
+    assert [[fn() for fn in pipe] for _ in range(2)] == [[0, 1]] * 2
 
 
 def test_a_damaged_cache_is_an_error_once(tmp_path):
