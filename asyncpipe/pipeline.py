@@ -13,7 +13,6 @@ from collections.abc import (
     Iterable,
     Sequence,
 )
-from functools import partial
 from typing import Any, Generic, Literal, TypeVar, Unpack, overload
 
 from asyncpipe.core import checks
@@ -27,7 +26,7 @@ from asyncpipe.serving import Service
 from asyncpipe.stages import batching, images
 from asyncpipe.stages.caching import Cache
 from asyncpipe.stages.collating import Padding
-from asyncpipe.stages.columns import Column, Columns, adapt
+from asyncpipe.stages.columns import Column, Columns, adapt, check_arity
 from asyncpipe.stages.device import to_device
 from asyncpipe.stages.fetch import Fetch
 from asyncpipe.stages.filtering import Filter, RandomMap, TakeWhile
@@ -97,7 +96,7 @@ class Pipeline(Plan, Generic[T]):
 
             urls.map(download, concurrency=64, retries=3).map(decode, executor="thread")
         """
-        call = adapt(_fn(fn), unpack=unpack, input_col=input_col, output_col=output_col)
+        call = _call(fn, unpack=unpack, input_col=input_col, output_col=output_col)
         return Pipeline(Map(self._node, call, Calls.checked(options)))
 
     @overload
@@ -142,7 +141,7 @@ class Pipeline(Plan, Generic[T]):
 
         images.random_map(lambda x, rng: x[:, ::-1] if rng.random() < 0.5 else x, seed=0)
         """
-        call = adapt(_fn(fn), unpack=unpack, input_col=input_col, output_col=output_col)
+        call = _call(fn, 2, unpack=unpack, input_col=input_col, output_col=output_col)
         return Pipeline(RandomMap(self._node, call, Calls.checked(options), checks.seed(seed)))
 
     def filter(
@@ -157,7 +156,7 @@ class Pipeline(Plan, Generic[T]):
 
         rows.filter(lambda row: row["language"] == "en")
         """
-        call = adapt(_fn(fn), unpack=unpack, input_col=input_col, replace=False)
+        call = _call(fn, unpack=unpack, input_col=input_col, replace=False)
         return Pipeline(Filter(self._node, call, Calls.checked(options)))
 
     def flat_map(
@@ -167,7 +166,7 @@ class Pipeline(Plan, Generic[T]):
 
         lines.flat_map(str.split)
         """
-        return Pipeline(FlatMap(self._node, adapt(_fn(fn), unpack=unpack)))
+        return Pipeline(FlatMap(self._node, _call(fn, unpack=unpack)))
 
     def interleave(
         self,
@@ -189,7 +188,7 @@ class Pipeline(Plan, Generic[T]):
         """
         node = Interleave(
             self._node,
-            adapt(_fn(fn), unpack=unpack),
+            _call(fn, unpack=unpack),
             checks.tunable("cycle_length", cycle_length) or _TUNED_CYCLE_LENGTH,
             checks.integer("block_length", block_length),
             concurrency=checks.tunable("concurrency", concurrency),
@@ -296,7 +295,7 @@ class Pipeline(Plan, Generic[T]):
                 "boundaries must increase, and batch_sizes needs one more entry than boundaries"
             )
         collate = Padding.checked(shapes, pad_value, side, lengths).unless(collate)
-        length_fn = checks.function("length_fn", length_fn)
+        length_fn = _of_element("length_fn", length_fn)
         return Pipeline(
             batching.by_length(
                 self._node, length_fn, edges, sizes, drop_remainder, collate, timeout
@@ -320,7 +319,7 @@ class Pipeline(Plan, Generic[T]):
         tokens.batch_by_cost(len, 8192)
         """
         collate = Padding.checked(shapes, pad_value, side, lengths).unless(collate)
-        cost_fn, budget = checks.function("cost_fn", cost_fn), checks.number("budget", budget)
+        cost_fn, budget = _of_element("cost_fn", cost_fn), checks.number("budget", budget)
         return Pipeline(batching.by_cost(self._node, cost_fn, budget, collate, timeout))
 
     def pack(
@@ -366,7 +365,7 @@ class Pipeline(Plan, Generic[T]):
 
     def take_while(self, fn: Callable[[T], Any]) -> Pipeline[T]:
         """The elements before the first for which `fn` is false."""
-        return Pipeline(TakeWhile(self._node, _fn(fn)))
+        return Pipeline(TakeWhile(self._node, _of_element("fn", fn)))
 
     def repeat(self, count: int | None = None) -> Pipeline[T]:
         """`count` passes, or passes without end. Each is shuffled anew."""
@@ -468,7 +467,7 @@ class Pipeline(Plan, Generic[T]):
                 yield x
                 yield x
         """
-        return Pipeline(Apply(self._node, _fn(fn)))
+        return Pipeline(Apply(self._node, checks.function("fn", fn)))
 
     def progress(self, **tqdm_options: Any) -> Pipeline[T]:
         """Show a tqdm bar for the elements that pass."""
@@ -531,7 +530,15 @@ class Pipeline(Plan, Generic[T]):
         return f"Pipeline({_chain(self._node)})"
 
 
-_fn = partial(checks.function, "fn")
+def _call(fn: AnyFn, given: int = 1, **placing: Any) -> AnyFn:
+    call = adapt(checks.function("fn", fn), **placing)
+    check_arity(call, given, "pass unpack=True to spread a tuple over them")
+    return call
+
+
+def _of_element(name: str, fn: AnyFn) -> AnyFn:
+    check_arity(fn, 1, f"{name} takes the whole element, as in lambda pair: len(pair[0])")
+    return checks.function(name, fn)
 
 
 def _chain(node: Node) -> str:

@@ -22,7 +22,7 @@ from asyncpipe.core import checks
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.node import Node
 from asyncpipe.pipeline import Pipeline
-from asyncpipe.stages.arrays import FromArrays
+from asyncpipe.stages.arrays import FromArrays, is_pandas
 from asyncpipe.stages.combining import Concatenate, Mix, Zip
 from asyncpipe.stages.files import ListFiles
 from asyncpipe.stages.indexed import FromSequence, Range
@@ -66,6 +66,12 @@ def from_iterable(
         return x
     if isinstance(x, asyncio.Queue) or (isinstance(x, AsyncIterator) and _is_anyio_stream(x)):
         return Pipeline(FromQueue(x, bool(read_ahead)))
+    if is_pandas(x, "DataFrame"):
+        raise ArgumentTypeError(
+            "iterating a DataFrame gives its column names. For its rows, use from_arrays(frame)"
+        )
+    if is_pandas(x, "Series"):  # Its own indexing goes by label.
+        return Pipeline(FromSequence(list(x), read_ahead))  # type: ignore[arg-type]
     if _is_sequence(x):
         return Pipeline(FromSequence(x, read_ahead))  # type: ignore[arg-type]
     if not (isinstance(x, Iterable | AsyncIterable) or callable(x)):
@@ -83,8 +89,15 @@ def _is_anyio_stream(x: object) -> bool:
 def _is_sequence(x: object) -> bool:
     if isinstance(x, Sequence | np.ndarray):
         return not isinstance(x, deque)  # Indexing one walks it.
-    subscriptable = hasattr(type(x), "__getitem__") and hasattr(type(x), "__len__")
-    return subscriptable and not isinstance(x, Mapping | Iterable | AsyncIterable)
+    kind = type(x)
+    if not (hasattr(kind, "__getitem__") and hasattr(kind, "__len__")):
+        return False
+    if isinstance(x, Mapping | Iterator | AsyncIterable):
+        return False
+    # An iterable's __getitem__ may take labels, or only raise, unless it is a dataset or an array.
+    return not isinstance(x, Iterable) or any(
+        hasattr(kind, mark) for mark in ("__getitems__", "__dlpack__")
+    )
 
 
 def from_queue(queue: asyncio.Queue[T] | ObjectReceiveStream[T]) -> Pipeline[T]:
@@ -93,7 +106,7 @@ def from_queue(queue: asyncio.Queue[T] | ObjectReceiveStream[T]) -> Pipeline[T]:
 
 
 def from_arrays(tree: Any) -> Pipeline[Any]:
-    """Slices along the first axis of an array, or of a tuple or dict of arrays.
+    """Slices along the first axis of an array, or of a tuple, dict or DataFrame of arrays.
 
     ap.from_arrays((images, labels)).shuffle(seed=0).batch(256)
     """

@@ -1,8 +1,10 @@
 """A pipeline where PyTorch code expects a `DataLoader`."""
 
+import copy
 import logging
 import sys
 import weakref
+from collections import UserDict
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -57,7 +59,7 @@ class Loader(torch.utils.data.IterableDataset[Any]):
         if not isinstance(pipe, Pipeline):
             raise ArgumentTypeError(
                 f"Loader takes a Pipeline, not {type(pipe).__name__}: "
-                "start one with asyncpipe.from_iterable"
+                "try Loader(asyncpipe.from_iterable(dataset).shuffle().batch(32))"
             )
         self._pipe = pipe
         self._length = None if length is None else checks.integer("length", length, 0)
@@ -206,6 +208,10 @@ class _Ballot:
 
 
 def _convert(element: Any) -> Any:
+    if type(element) not in (tuple, dict) and isinstance(element, UserDict):
+        batch = copy.copy(element)  # A tokenizer's output, which must keep its .to(device).
+        batch.data = _convert(dict(element.data))
+        return batch
     if cupy := sys.modules.get("cupy"):
         share = torch.utils.dlpack.from_dlpack
         element = map_arrays(lambda x: share(x) if isinstance(x, cupy.ndarray) else x, element)

@@ -69,6 +69,13 @@ def test_importing_loads_nothing_heavy():
         (lambda: P.repeat(-1), "leave it out"),
         (lambda: P.apply(coroutine), "async generator"),
         (lambda: P.cache("s3://bucket"), "local folder"),
+        (lambda: P.cache(""), "None for memory"),
+        (lambda: P.map(lambda x, y: x), "unpack=True"),
+        (lambda: P.filter(lambda x, y: x), "unpack=True"),
+        (lambda: P.interleave(lambda x, y: x), "unpack=True"),
+        (lambda: P.random_map(lambda x, y, rng: x), "unpack=True"),
+        (lambda: P.bucket_by_length(lambda x, y: 1, [4], [1, 1]), "whole element"),
+        (lambda: ap.from_arrays(np.ma.array([1, 2], mask=[0, 1])), "mask"),
         (lambda: P.prefetch(device="gpu"), "cuda"),
         (lambda: P.iterate(epoch=0, state={}), "not both"),
         (lambda: P.iterate(memory_limit="1GB"), "bytes"),
@@ -78,6 +85,44 @@ def test_a_bad_argument_fails_where_it_is_given(build, right):
     with pytest.raises((ValueError, TypeError), match=right) as caught:
         build()
     assert isinstance(caught.value, ap.PipelineError)
+
+
+def test_functions_that_fit_one_element_are_accepted():
+    class Scale:
+        def by(self, x, factor=2):
+            return x * factor
+
+    pipe = ap.range(3).map(Scale().by).map(lambda *xs: xs[0]).random_map(lambda x, rng: x)
+    assert list(pipe) == [0, 2, 4]
+
+
+def test_pandas_columns_keep_their_values():
+    pd = pytest.importorskip("pandas")
+    big = 2**60 + 1
+    columns = {"id": [big, 2], "x": [0.5, 1.5], "name": ["a", "b"]}
+    frame = pd.DataFrame(columns, index=[1, 0])
+    [batch] = ap.from_arrays(frame).batch(2)
+    assert {name: list(values) for name, values in batch.items()} == columns
+    assert batch["id"].dtype == np.int64
+    known, missing = ap.from_arrays(pd.Series([big, None], dtype="Int64"))
+    assert (known, missing is pd.NA) == (big, True)
+    assert list(ap.from_iterable(frame["name"]).take(1).shuffle()) == ["a"]
+    with pytest.raises(TypeError, match="from_arrays"):
+        ap.from_iterable(frame)
+    with pytest.raises(ValueError, match="different names"):
+        ap.from_arrays(frame[["x", "x"]])
+
+
+def test_a_dataset_that_can_also_be_iterated_is_indexed():
+    class Rows:  # The methods of a Hugging Face Dataset.
+        __len__, __iter__ = lambda _: 9, lambda _: iter(range(9))
+        __getitem__ = __getitems__ = lambda _, index: index
+
+    class Stream:  # Those of a PyTorch IterableDataset with a length.
+        __len__, __iter__, __getitem__ = Rows.__len__, Rows.__iter__, lambda *_: 1 / 0
+
+    assert list(ap.from_iterable(Rows()).shuffle(seed=0)) == list(ap.range(9).shuffle(seed=0))
+    assert list(ap.from_iterable(Stream())) == list(range(9))
 
 
 def test_len():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -59,7 +60,24 @@ class FromArrays(Indexed):
         return split(self._gather(indices, np.empty))
 
 
+def is_pandas(value: Any, kind: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get("pandas"), kind, ()))
+
+
 def _as_column(value: Any) -> Any:
+    if is_pandas(value, "DataFrame"):  # As one array, its integers would turn into floats.
+        if not value.columns.is_unique:
+            raise ArgumentError("from_arrays needs a DataFrame whose columns have different names")
+        return {name: _as_column(column) for name, column in value.items()}
+    if is_pandas(value, "Series") and not isinstance(value.dtype, np.dtype):
+        value = value.tolist()  # So would integers beside a missing value.
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise ArgumentError("from_arrays would lose this array's mask: pass (x.data, x.mask)")
+    if hasattr(value, "toarray"):
+        raise ArgumentError(
+            "from_arrays needs dense arrays. For a sparse x, use "
+            "range(x.shape[0]).batch(size).map(lambda rows: x[rows])"
+        )
     if not isinstance(value, list):
         return value if isinstance(value, np.memmap) else np.asarray(value)
     try:

@@ -94,15 +94,14 @@ def _stack(allocate: Allocate, items: list[Any], kinds: set[type], path: Path) -
         if issubclass(kind, np.number | np.bool_):
             return np.array(items)
         if (stack := _own_stack(kind)) is not None:
-            _check_alike([(tuple(item.shape), item.dtype) for item in items], path)
-            return stack(items)
+            return stack(_alike(items, path))
         if kind is list and len(set(map(len, items))) == 1:
             flat = list(chain.from_iterable(items))
             if (inner := set(map(type, flat))) <= _PYTHON_NUMBERS:
                 return _from_numbers(flat, inner, path).reshape(len(items), len(items[0]))
     arrays = items if kinds == {np.ndarray} else _as_arrays(items, path)
     if arrays is None:
-        return items
+        return items if len(kinds) == 1 else _of_several_kinds(items, kinds, path)
     if len(shapes := {array.shape for array in arrays}) > 1:
         raise _mismatch(
             path, f"the shapes {_listed(shapes)} differ. Use padded_batch, or collate=list"
@@ -116,18 +115,36 @@ def _stack(allocate: Allocate, items: list[Any], kinds: set[type], path: Path) -
     return out
 
 
+def _of_several_kinds(items: list[Any], kinds: set[type], path: Path) -> Any:
+    """Whether a None comes first or last must not decide between a list and an error."""
+    stack, *others = set(map(_own_stack, kinds))
+    if others or any(branches(item) is not None for item in items):
+        raise _mixed(path, *sorted(kinds, key=str))
+    return items if stack is None else stack(_alike(items, path))
+
+
+def _mixed(path: Path, *kinds: type) -> ElementError:
+    both = " and ".join(kind.__name__ for kind in kinds)
+    return _mismatch(path, f"there are both {both} values. Map them to one kind first")
+
+
 def _own_stack(kind: type) -> Callable[[list[Any]], Any] | None:
     """For arrays that NumPy would take off their device, or strip of their mask."""
     if kind.__name__ == "MaskedArray":
         return np.ma.stack
-    library = kind.__module__.partition(".")[0]
-    is_array = library in ("torch", "cupy") and hasattr(kind, "shape")
-    return sys.modules[library].stack if is_array else None
+    for library, name in (("torch", "Tensor"), ("cupy", "ndarray")):
+        if issubclass(kind, getattr(sys.modules.get(library), name, ())):
+            return sys.modules[library].stack  # type: ignore[no-any-return]
+    return None
 
 
-def _check_alike(forms: list[tuple[Any, Any]], path: Path) -> None:
-    if len(different := {f"{shape} of {dtype}" for shape, dtype in forms}) > 1:
-        raise _mismatch(path, f"the shapes or types {_listed(different)} differ")
+def _alike(items: list[Any], path: Path) -> list[Any]:
+    if len(forms := {(item.shape, item.dtype) for item in items}) > 1:
+        listed = _listed({f"{tuple(shape)} of {dtype}" for shape, dtype in forms})
+        raise _mismatch(
+            path, f"the shapes or types {listed} differ. Use padded_batch, or collate=list"
+        )
+    return items
 
 
 def _listed(values: set[Any]) -> str:
@@ -165,13 +182,14 @@ def _as_arrays(items: list[Any], path: Path) -> list[Any] | None:
         return arrays
     for item, array in zip(items, arrays, strict=True):
         if array is not None and (array.size or not isinstance(item, list)):
-            both = f"{type(item).__name__} and {type(others[0]).__name__}"
-            raise _mismatch(path, f"there are both {both} values. Map them to one kind first")
+            raise _mixed(path, type(item), type(others[0]))
     return None
 
 
 def _as_array(value: Any, path: Path) -> Any:
     if isinstance(value, np.ndarray):
+        if type(value) is not np.ndarray and hasattr(value, "mask"):
+            raise _mismatch(path, "a masked array would lose its mask. Map it to x.filled(...)")
         return value
     if type(value) in _PYTHON_DTYPES:
         return _from_numbers([value], {type(value)}, path).reshape(())
@@ -183,8 +201,12 @@ def _as_array(value: Any, path: Path) -> Any:
         return _from_numbers(value, kinds, path)
     if not all(issubclass(kind, (*_NUMBERS, list, np.ndarray)) for kind in kinds):
         return None
-    stacked = _stack(np.empty, value, kinds, path)
-    return stacked if isinstance(stacked, np.ndarray) else None
+    try:
+        stacked = _stack(np.empty, value, kinds, path)
+    except ElementError as error:
+        problem = "the parts of one list make no array. Use a tuple for fields, or collate=list"
+        raise _mismatch(path, problem) from error
+    return _as_array(stacked, path) if isinstance(stacked, np.ndarray) else None
 
 
 def _common_dtype(arrays: list[Any], path: Path) -> Any:
@@ -226,11 +248,10 @@ class Padding(NamedTuple):
         return self if collate is None else collate
 
     def __call__(self, allocate: Allocate, items: list[Any]) -> Any:
-        for option in (self.shapes, self.value):
-            if isinstance(option, Mapping) and (
-                unknown := option.keys() - (branches(items[0]) or ())
-            ):
-                raise _mismatch((), f"they have no field {unknown.pop()!r} to pad")
+        if self.shapes is not None:
+            _check_mirrors("shapes", self.shapes, items[0], ())
+        if type(self.value) is not int:
+            _check_mirrors("pad_value", self.value, items[0], ())
         lengths: dict[Path, Any] = {}
         batch = _combine(items, partial(self._pad, allocate, lengths), ())
         return (batch, _lengths_like(batch, lengths, ())) if self.lengths else batch
@@ -243,20 +264,25 @@ class Padding(NamedTuple):
         kinds: set[type],
         path: Path,
     ) -> Any:
-        tensors = _own_stack(type(items[0])) is not None and hasattr(items[0], "numpy")
+        value = _option(self.value, path, 0, shape=False)
+        is_text = isinstance(value, str | bytes)
+        if is_text and kinds == {list} and all(map(_holds_text, items)):
+            words = [np.array(item, object) for item in items]
+            return self._pad(np.empty, lengths, words, {np.ndarray}, path).tolist()
+        tensors = all(_own_stack(kind) and hasattr(kind, "numpy") for kind in kinds)
+        if tensors and all(item.dtype is sys.modules["torch"].bfloat16 for item in items):
+            wide = [item.float() for item in items]  # NumPy has no such type.
+            return self._pad(allocate, lengths, wide, kinds, path).bfloat16()
         arrays = _as_arrays([item.numpy() for item in items] if tensors else items, path)
         if arrays is None or not any(array.ndim for array in arrays):
             return _stack(allocate, items, kinds, path)
-        dtype, value = _common_dtype(arrays, path), _option(self.value, path, 0, shape=False)
+        dtype = _common_dtype(arrays, path)
         if not any(array.size for array in arrays) and kinds == {list}:
             dtype = np.asarray(value).dtype
+        elif is_text and dtype.kind == np.asarray(value).dtype.kind:
+            dtype = np.result_type(dtype, np.asarray(value).dtype)
         out = allocate((len(arrays), *self._shape(arrays, path)), dtype)
-        try:
-            out.fill(value)
-            exact = dtype.kind in "fc" or not out.size or out.flat[0] == value
-        except (OverflowError, TypeError, ValueError):
-            exact = False
-        if not exact:
+        if not _fill(out, value):
             raise _mismatch(path, f"pad_value={value!r} cannot be stored as {dtype}")
         lengths[path] = counts = np.fromiter(map(len, arrays), np.int64, len(arrays))
         if out.ndim == 2:
@@ -286,6 +312,34 @@ class Padding(NamedTuple):
         raise _mismatch(
             path, f"the shape {tuple(longest)} does not fit in {tuple(fixed)}. Truncate it in a map"
         )
+
+
+def _holds_text(values: list[Any]) -> bool:
+    return all(isinstance(value, str | bytes) for value in values)
+
+
+def _fill(out: Any, value: Any) -> bool:
+    """Whether the value fits. A float may be rounded, but not to infinity."""
+    try:
+        if out.dtype.kind not in "fc":
+            out.fill(value)
+            return not out.size or bool(out.flat[0] == value)
+        if value != 0 and float(np.finfo(out.dtype).max) < abs(value) < np.inf:
+            return False
+        out.fill(value)
+    except (OverflowError, TypeError, ValueError):
+        return False
+    return True
+
+
+def _check_mirrors(name: str, option: Any, element: Any, path: Path) -> None:
+    """A part that matches no field would leave the field that it was meant for at the default."""
+    fields = branches(element) or {}
+    for key, part in (branches(option) or {}).items():
+        if key in fields:
+            _check_mirrors(name, part, fields[key], (*path, key))
+        elif name != "shapes" or type(option) is not tuple:  # That may be a shape itself.
+            raise _mismatch(path, f"{name} has the field {key!r}, and they have {list(fields)}")
 
 
 def _option(option: Any, path: Path, default: Any, *, shape: bool) -> Any:

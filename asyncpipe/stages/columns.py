@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Awaitable, Callable, Hashable, Mapping, MutableMapping
 from operator import itemgetter
-from types import CoroutineType
+from types import CoroutineType, FunctionType, MethodType
 from typing import Any
 
 from asyncpipe.core import checks
@@ -41,6 +41,18 @@ def adapt(
             "input_col must be an index, a key or a list of them, and output_col one index or key"
         )
     return (OnColumns if replace else FromColumns)(fn, inputs, output_col)
+
+
+def check_arity(fn: Any, given: int, advice: str) -> None:
+    """Refuse a function that counts on tuples being unpacked, as tf.data's do."""
+    is_method = type(fn) is MethodType
+    plain = fn.__func__ if is_method else fn
+    if type(plain) is FunctionType:
+        needed = plain.__code__.co_argcount - len(plain.__defaults__ or ()) - is_method
+        if needed > given:
+            raise ArgumentTypeError(
+                f"{plain.__name__} needs {needed} arguments, and is called with {given}: {advice}"
+            )
 
 
 class Adapter:

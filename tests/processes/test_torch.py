@@ -41,6 +41,47 @@ def test_arrays_that_no_tensor_can_share_are_copied():
     assert values(Loader(ap.from_iterable(odd))) == values(odd)
 
 
+def test_a_tokenizers_batch_keeps_its_methods():
+    class Encoding(collections.UserDict):
+        def to(self, device):
+            return {key: value.to(device) for key, value in self.items()}
+
+    encoding = Encoding(ids=np.arange(2))
+    (got,) = Loader(ap.from_iterable([encoding]))
+    assert got.to("cpu")["ids"].tolist() == [0, 1]
+    assert isinstance(encoding["ids"], np.ndarray)
+
+
+def test_tensors_of_any_kind_are_batched():
+    class Picture(torch.Tensor):
+        pass
+
+    picture = torch.ones(2).as_subclass(Picture)
+    for pair in ([picture, picture], [picture, torch.ones(2)]):
+        assert values(ap.from_iterable(pair).batch(2)) == [[[1, 1], [1, 1]]]
+    for pair in ([None, picture], [picture, None]):
+        with pytest.raises(ap.ElementError, match="NoneType"):
+            list(ap.from_iterable(pair).padded_batch(2))
+    halves = [torch.ones(n, dtype=torch.bfloat16) for n in (1, 2)]
+    [batch] = ap.from_iterable(halves).padded_batch(2)
+    assert (batch.dtype, batch.tolist()) == (torch.bfloat16, [[1, 0], [1, 1]])
+
+
+def test_a_cache_of_tensor_rows_holds_each_row_once(tmp_path):
+    table = torch.arange(200 * 500).reshape(200, 500)
+    pipe = ap.from_iterable(table).cache(tmp_path)
+    assert values(pipe) == values(pipe) == table.tolist()
+    [path] = tmp_path.iterdir()
+    assert path.stat().st_size < 2 * table.nbytes
+
+
+def test_a_disk_cache_tells_tensors_apart(tmp_path):
+    odd = [torch.ones(3, 3)[:1, 0], torch.ones(0), torch.tensor(1j).conj()]
+    for tensor in [*map(torch.tensor, ([1], [1.0], [2**60], [2**60 + 1])), *odd]:
+        [got] = ap.from_iterable([tensor]).cache(tmp_path)
+        assert (got.dtype, got.tolist()) == (tensor.dtype, tensor.tolist())
+
+
 def test_length():
     unknown = ap.range(10).filter(bool)
     assert len(Loader(shuffled())) == 5

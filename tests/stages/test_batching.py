@@ -87,6 +87,10 @@ def test_masks_are_kept():
         (-1, 2**63, "64 bits"),
         (1, None, "NoneType"),
         ("1", 1, "str"),
+        (None, {"a": 1}, "NoneType and dict"),
+        (1.0, np.ma.masked, "mask"),
+        (np.ones(2), np.ma.array([1, 2], mask=[0, 1]), "mask"),
+        ([np.ones(2), 1], [np.ones(2), 1], "tuple"),
         ({"a": 1}, {"b": 1}, "fields"),
         ({"a": 1}, {"a": 1, "b": 1}, "fields"),
         ((1, 2), (1, 2, 3), "fields"),
@@ -145,6 +149,35 @@ def test_padding_options():
 def test_padding_never_changes_a_value(options, message):
     with pytest.raises(ap.ElementError, match=message):
         padded([{"x": np.ones(2, np.uint8)}, {"x": np.ones(1, np.uint8)}], **options)
+
+
+@pytest.mark.parametrize(
+    ("element", "pad_value", "message"),
+    [
+        (Pair([1], [2]), (-1, -100), r"they have \['x', 'y'\]"),
+        ({"x": [1]}, (-1,), r"they have \['x'\]"),
+        ({"a": {"labels": [1]}}, {"a": {"label": -100}}, "'label'"),
+        (np.ones(1, np.float16), -1e9, "cannot be stored"),
+        (np.ones(1), None, "cannot be stored"),
+        (np.ma.array([1, 2], mask=[0, 1]), 0, "mask"),
+    ],
+)
+def test_a_pad_value_is_never_dropped_or_changed(element, pad_value, message):
+    with pytest.raises(ap.ElementError, match=message):
+        padded([element], pad_value=pad_value)
+
+
+def test_floats_can_be_padded_with_infinity():
+    halves = [np.ones(1, np.float16), np.ones(2, np.float16)]
+    assert padded(halves, pad_value=-np.inf).tolist() == [[1, -np.inf], [1, 1]]
+
+
+def test_words_are_padded_with_a_word():
+    words, expected = [["a", "b"], ["c"], []], [["a", "b"], ["c", "<pad>"], ["<pad>", "<pad>"]]
+    batch, lengths = padded(words, pad_value="<pad>", lengths=True)
+    assert (batch, lengths.tolist()) == (expected, [2, 1, 0])
+    assert padded([np.array(row, str) for row in words], pad_value="<pad>").tolist() == expected
+    assert padded(words) == words
 
 
 def test_batch_by_cost():
