@@ -31,8 +31,7 @@ class Pass(NamedTuple):
     position: State
 
     def save(self, received: tuple[After, int] | None) -> dict[str, Any]:
-        if reason := self.node.traits.unresumable:
-            raise StateError(f"this pipeline cannot be resumed: {reason}")
+        _require_resumable(self.node)
         position = self.position if received is None else received[0](received[1])
         saved: dict[str, Any] = {
             "version": FORMAT_VERSION,
@@ -41,12 +40,15 @@ class Pass(NamedTuple):
             "numbered": self.lineage.numbered,
             "seeds": [seed for dice, seed in self.seeds.items() if dice.drawn],
             "dealt": self.lineage.dealt,
-            "position": json.loads(
-                json.dumps(position)
-            ),  # A copy that shares nothing with the run.
+            "position": json.loads(json.dumps(position)),  # Shares nothing with the run.
         }
         saved["check"] = _check(saved)
         return saved
+
+
+def _require_resumable(node: Node) -> None:
+    if reason := node.traits.unresumable:
+        raise StateError(f"this pipeline cannot be resumed: {reason}")
 
 
 def _check(saved: Mapping[str, Any]) -> int:
@@ -77,8 +79,7 @@ def begin(node: Node, epoch: int | None, state: Any) -> Pass:
 
 
 def _restore(node: Node, state: Any, drawn_seeds: int) -> Mapping[str, Any]:
-    if reason := node.traits.unresumable:
-        raise StateError(f"this pipeline cannot be resumed: {reason}")
+    _require_resumable(node)
     is_list = isinstance(state, Sequence) and not isinstance(state, str | bytes) and state
     states = [_validated(each) for each in (state if is_list else [state])]
     stages = node.signature()

@@ -271,3 +271,47 @@ def test_resume_across_sigkill(tmp_path):
     results = [subprocess.run([*command, n], capture_output=True, text=True) for n in "142"]
     assert [result.returncode for result in results] == [-9, -9, 0]
     assert results[-1].stdout == "True 1000\n"
+
+
+def test_stop_during_a_replay_gives_what_was_held_and_nothing_twice():
+    pipe = ap.range(10**6).map(abs).shuffle(500, seed=0)
+    first, state = state_after(pipe, 2000)
+    with pipe.iterate(state=state) as run:
+        run.stop()
+        rest = list(run)
+    assert sorted(first + rest) == list(range(2000 + len(rest)))
+    assert 500 <= len(rest) < 10**5
+
+
+def test_no_bucket_times_out_during_a_replay():
+    async def slowly():
+        for value in range(12):
+            await asyncio.sleep(0.01)
+            yield value
+
+    def bucketed(timeout):
+        return ap.from_iterable(slowly).bucket_by_length(
+            lambda x: int(x in (0, 6)), [1], [3, 3], collate=list, timeout=timeout
+        )
+
+    first, state = state_after(bucketed(60), 2)
+    second, state = state_after(bucketed(0), 1, state=state)
+    rest = list(bucketed(60).iterate(state=state))
+    assert sorted(x for batch in first + second + rest for x in batch) == list(range(12))
+
+
+async def test_skipping_to_a_state_lets_other_tasks_run():
+    ticks = []
+
+    async def source():
+        for value in range(20_001):
+            if value in (0, 19_999):
+                ticks.append(asyncio.create_task(asyncio.sleep(0)))
+                ticks.append(ticks[0].done())
+            yield value
+
+    pipe = ap.from_iterable(source)
+    _, state = state_after(pipe, 20_000)
+    ticks.clear()
+    assert [x async for x in pipe.iterate(state=state)] == [20_000]
+    assert ticks[-1]

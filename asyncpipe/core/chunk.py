@@ -73,11 +73,6 @@ def spaced(after: After, start: int, step: int, index: int) -> State:
     return after(start + index * step)
 
 
-def picked(after: After, positions: Sequence[int], index: int) -> State:
-    """For outputs that stand at the listed inputs."""
-    return after(positions[index])
-
-
 def counted(before: int, index: int) -> State:
     """For a stage whose whole state is how many elements it has given."""
     return before + index + 1

@@ -17,7 +17,7 @@ from asyncpipe.core.context import Context, Lineage, Shared
 from asyncpipe.core.errors import PipelineError
 from asyncpipe.core.meter import Meter
 from asyncpipe.core.node import Node
-from asyncpipe.core.scope import Signal, Stop, is_our_cancel
+from asyncpipe.core.scope import Signal, Stop, end, is_our_cancel
 
 _EXIT_SECONDS = 1.0
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -95,7 +95,8 @@ class Engine:
         self._ready: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()
         self._error: BaseException | None = None
         self._reads_ahead = serving or not (node.traits.on_demand or node.bounded)
-        self._wanted = False
+        # Counts that only the consumer writes: a flag that both threads wrote could be set late.
+        self._received = self._wanted = 0
         self._cancelled = False
         self._demand = Signal()
         self._supply = Signal()
@@ -110,7 +111,7 @@ class Engine:
         self._enter(asyncio.get_running_loop())
         try:
             while self._ready.empty():
-                self._wanted = True
+                self._wanted = self._received + 1
                 self._demand.wake()
                 await self._supply.wait()
         finally:
@@ -129,8 +130,8 @@ class Engine:
         loop = _bridge.loop()
         self._enter(loop, blocking=True)
         try:
-            if not self._reads_ahead and self._ready.empty():
-                self._wanted = True
+            if not self._reads_ahead:
+                self._wanted = self._received + 1
                 threads.notify(loop, self._demand.wake)
             chunk = self._ready.get()
         finally:
@@ -162,6 +163,7 @@ class Engine:
 
     def _receive(self, chunk: Chunk | None) -> Chunk | None:
         if chunk is not None and not self._cancelled:
+            self._received += 1
             return chunk
         self._ready.put(None)  # For whoever asks next.
         if self._error is not None and not self._cancelled:
@@ -189,14 +191,15 @@ class Engine:
         self._task.add_done_callback(self._finish)
 
     async def _drive(self) -> None:
+        given = 0
         try:
             try:
                 async for chunk in self.context.open(self.node, self._state):
-                    self._wanted = False
+                    given += 1
                     self._ready.put(chunk)
                     self._supply.wake()
                     del chunk
-                    while not (self._ready.empty() and (self._reads_ahead or self._wanted)):
+                    while not (self._ready.empty() if self._reads_ahead else self._wanted > given):
                         await self._demand.wait()
             finally:
                 await self.shared.home.close()
@@ -205,8 +208,8 @@ class Engine:
                 raise
             self._error = _without_our_frames(threads.raisable(error))
 
-    def _finish(self, task: asyncio.Task[None] | None = None) -> None:
-        if task is not None and task.cancelled() and not self._cancelled:
+    def _finish(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled() and not self._cancelled:
             self._error = PipelineError("the run's task was cancelled before the data ended")
         if self._cancelled:
             self._ready, stale = queue.SimpleQueue(), self._ready
@@ -242,9 +245,8 @@ class Engine:
         self._closed.set()
 
     def _interrupt(self) -> None:
-        # asyncio.run() may have cancelled it already, and a second cancel would cut cleanup short.
-        if self._task is not None and not self._task.cancelling():
-            self._task.cancel()
+        if self._task is not None:
+            end(self._task, patient=True)
 
     @property
     def on_consumer_thread(self) -> bool:

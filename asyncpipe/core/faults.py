@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from asyncpipe.core.chunk import Ticket
 from asyncpipe.core.context import Context
+from asyncpipe.core.scope import heeding
 from asyncpipe.core.threads import off_loop, raisable
 
 OnError = Literal["raise", "skip"] | Callable[[Exception, Any], Any]
@@ -62,7 +63,7 @@ async def _consult(
     meter = context.meter
     if callable(on_error):
         if inspect.isawaitable(handled := await off_loop(on_error, error, element)):
-            await handled
+            await heeding(handled)
     else:
         meter.failures_in_a_row += 1
         if meter.failures_in_a_row > MOST_SKIPS_IN_A_ROW and not endless:

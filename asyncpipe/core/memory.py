@@ -37,16 +37,19 @@ def _total(values: Iterable[Any], depth: int) -> int:
         total += _SMALL
         if type(value) in _SCALARS or not depth:
             continue
-        if isinstance(value, _TEXT):
-            total += len(value)
-        elif isinstance(value, list):
-            total += weigh_all(value, depth - 1)
-        elif isinstance(value, _RECORDS):
-            # A copy, since another thread may be editing the dict.
-            fields = list(islice(value.values() if isinstance(value, dict) else value, _FIELDS))
-            total += _total(fields, depth - 1) * len(value) // (len(fields) or 1)
-        else:
-            total += _weigh_object(value, depth)
+        try:
+            if isinstance(value, _TEXT):
+                total += len(value)
+            elif isinstance(value, list):
+                total += weigh_all(value, depth - 1)
+            elif isinstance(value, _RECORDS):
+                # A copy, since another thread may be editing the dict.
+                fields = list(islice(value.values() if isinstance(value, dict) else value, _FIELDS))
+                total += _total(fields, depth - 1) * len(value) // (len(fields) or 1)
+            else:
+                total += _weigh_object(value, depth)
+        except Exception:  # Not every object can tell: a sparse tensor's nbytes raises.
+            continue
     return total
 
 

@@ -2,8 +2,16 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncGenerator, Callable, Coroutine
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_CLEANUP_SECONDS = 2.0
+
+# The tasks that must end, each with whether its cancel came from us. The user's code may swallow
+# a cancel or turn it into another error, so whatever awaits that code looks here afterwards.
+ending: dict[asyncio.Task[Any], bool] = {}
 
 
 class Scope:
@@ -30,11 +38,10 @@ class Scope:
     async def close(self) -> None:
         """Runs to its end whatever interrupts it, and then raises the interruption."""
         interruption: BaseException | None = None
-        for task in self._tasks:
-            task.cancel()
         while self._tasks or self.streams or self._cleanups:
             try:
                 if self._tasks:
+                    self._end_tasks()
                     self._tasks -= (await asyncio.wait(self._tasks))[0]
                 elif self.streams:
                     await self.streams.popitem()[1].aclose()
@@ -46,6 +53,12 @@ class Scope:
                 interruption = interruption or error
         if interruption is not None:
             raise interruption
+
+    def _end_tasks(self) -> None:
+        closer = asyncio.current_task()
+        from_outside = bool(closer and closer.cancelling() and not ending.get(closer))
+        for task in self._tasks:
+            end(task, patient=from_outside)
 
 
 class Signal:
@@ -91,10 +104,59 @@ class Stop:
         while self.listeners:
             self.listeners.pop()()
 
+    def follow(self, leader: "Stop", scope: Scope) -> None:
+        """From now on, and until `scope` closes, stop when `leader` does."""
+        if leader.requested:
+            self._request()
+        else:
+            leader.listeners.add(self._request)
+            scope.defer(lambda: leader.listeners.discard(self._request))
+
+    def _request(self) -> None:
+        self.requested = True
+        self.announce()
+
+
+def end(task: asyncio.Task[Any], *, patient: bool) -> None:
+    """Cancel a task for good.
+
+    `asyncio.run()` cancels every task at once, and a second cancel would cut their cleanup short.
+    So if `patient`, a task that is being cancelled already is given time first.
+    """
+    if task in ending or task.done():
+        return
+    task.add_done_callback(_ended)
+    ending[task] = not (patient and task.cancelling())
+    if ending[task]:
+        task.cancel()
+    else:
+        task.get_loop().call_later(_CLEANUP_SECONDS, task.cancel)
+
+
+def _ended(task: asyncio.Task[Any]) -> None:
+    del ending[task]
+    if not task.cancelled():
+        task.exception()  # An error on the way out concerns nobody, so asyncio need not log it.
+
+
+def heed_cancel() -> None:
+    if asyncio.current_task() in ending:
+        raise asyncio.CancelledError
+
+
+async def heeding(awaitable: Awaitable[T]) -> T:
+    """Await something of the user's, and end even if that swallowed our cancel."""
+    try:
+        return await awaitable
+    finally:
+        heed_cancel()
+
 
 def is_our_cancel(error: BaseException) -> bool:
     """Whether `error` ends this task, as opposed to having escaped from the user's code."""
     if isinstance(error, GeneratorExit):
         return True
-    task = isinstance(error, asyncio.CancelledError) and asyncio.current_task()
-    return bool(task and task.cancelling())
+    task = asyncio.current_task()
+    if isinstance(error, asyncio.CancelledError):
+        return bool(task and (task.cancelling() or task in ending))
+    return isinstance(error, Exception) and task in ending

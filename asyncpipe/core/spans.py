@@ -14,6 +14,7 @@ from asyncpipe.core.chunk import After, State, Stream, constant
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import StateError
 from asyncpipe.core.node import Node
+from asyncpipe.core.scope import Stop
 
 _LOG_EVERY_SECONDS = 5.0
 
@@ -110,29 +111,31 @@ class Replay:
         self.newest: int = newest
         self._expected: int = expected
         self.origin = Mark(self.oldest, partial(constant, state))
-        self._name = context.meter.name
-        stream = context.descend(replayed=True).open(source, state)
-        self.spans = spans(stream, self.oldest, state)
-        if self.newest > self.oldest:
-            self.spans = self._checked(self.spans)
+        upstream = context.descend(replayed=True)
+        if newest > oldest:  # The saved run had read this far, so stop() must wait until then.
+            upstream = upstream.replace(stop=Stop())
+        self.spans = spans(upstream.open(source, state), oldest, state)
+        if newest > oldest:
+            self.spans = self._checked(self.spans, context, upstream.stop)
         context.scope.streams[self] = self.spans
 
-    async def _checked(self, source: Spans) -> Spans:
-        arrived, logged = False, monotonic()
+    async def _checked(self, source: Spans, context: Context, stop: Stop) -> Spans:
+        name, arrived, logged = context.meter.name, False, monotonic()
         async with aclosing(source):
             async for span in source:
                 if not arrived and span.stop >= self.newest:
                     if checksum(span.at(self.newest)) != self._expected:
                         break
                     arrived = True
+                    stop.follow(context.stop, context.scope)
                 elif not arrived and monotonic() - logged > _LOG_EVERY_SECONDS:
                     done, total = span.stop - self.oldest, self.newest - self.oldest
-                    logger.warning("resuming %s: read %d of %d again", self._name, done, total)
+                    logger.warning("resuming %s: read %d of %d again", name, done, total)
                     logged = monotonic()
                 yield span
         if not arrived:
             raise StateError(
-                f"cannot resume exactly: {self._name} read its input again and got other elements "
+                f"cannot resume exactly: {name} read its input again and got other elements "
                 "than the saved run did. A file changed, a filter decided otherwise, or a skipped "
                 "error did not recur. Start the epoch again with iterate(epoch=state['epoch'])"
             )

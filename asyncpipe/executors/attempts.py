@@ -10,7 +10,7 @@ from typing import Any
 
 from asyncpipe.core import checks
 from asyncpipe.core.meter import Meter
-from asyncpipe.core.scope import Signal
+from asyncpipe.core.scope import Signal, heed_cancel
 from asyncpipe.core.threads import raisable
 from asyncpipe.executors.job import Job
 from asyncpipe.executors.runners import Runner
@@ -87,6 +87,7 @@ class Attempts:
             try:
                 return await (attempt(item) if failures or begun is None else begun)
             except Exception as error:
+                heed_cancel()
                 failures += 1
                 if (seconds := self._backoff(error, failures)) is None:
                     raise
@@ -104,11 +105,9 @@ class Attempts:
                 if seconds is None or self._closed.wait(seconds):
                     raise
             else:
-                return (
-                    self.awaiting(if_async, item, result)
-                    if type(result) is CoroutineType
-                    else result
-                )
+                if type(result) is CoroutineType:
+                    return self.awaiting(if_async, item, result)
+                return result
 
     def close(self) -> None:
         self._closed.set()

@@ -18,6 +18,8 @@ from asyncpipe.executors.runners import Around, LoopRunner, Runner, ThreadRunner
 
 Placement = Literal["thread", "process", "loop"] | Executor | None
 
+_NAMED = (None, "thread", "process", "loop")
+
 
 class CallOptions(TypedDict, total=False):
     """The keywords that `map`, `random_map`, `filter` and `fetch` have in common."""
@@ -55,12 +57,7 @@ class Calls:
             known = ", ".join(CallOptions.__annotations__)
             raise ArgumentTypeError(f"there is no option {unknown[0]!r}; there are: {known}")
         executor = options.get("executor")
-        if not isinstance(executor, Executor) and executor not in (
-            None,
-            "thread",
-            "process",
-            "loop",
-        ):
+        if not isinstance(executor, Executor) and executor not in _NAMED:
             raise ArgumentError(
                 "executor must be None, 'thread', 'process', 'loop' or a "
                 f"concurrent.futures.Executor, not {executor!r}"

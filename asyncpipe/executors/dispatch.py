@@ -85,6 +85,7 @@ class Dispatcher:
         self._next: int | None = None
         self._first = 0
         self._failed_at = _NEVER
+        self._crash: Exception | None = None
         self._wave = Wave()
         self._watchdog: asyncio.TimerHandle | None = None
         self._coroutines: list[CoroutineType[Any, Any, Any]] = []
@@ -137,6 +138,8 @@ class Dispatcher:
         self.dispatch()
 
     def collect(self) -> list[Outcome]:
+        if self._crash is not None:
+            raise self._crash
         done = self._done
         outcomes: list[Outcome] = []
         if self._ordered:
@@ -177,13 +180,12 @@ class Dispatcher:
         # A broken wave waits for the job that broke it, whose rest must go first.
         while waiting and waiting[0][0] < self._failed_at and not self._wave.broken_by:
             start, items = waiting[0]
-            out = self._running_count + self._done_count
+            # After a failure, results may wait for these very inputs, so they must leave room.
+            out = self._running_count + (self._done_count if self._failed_at == _NEVER else 0)
             count = min(size, window - out, self._hold.room // (self._result_bytes + 1))
             # A deep queue would keep a thread on the GIL, and small inputs from merging.
-            shallow = 2 if self._result_bytes else 1
-            if (size > 1 or not self._result_bytes) and len(
-                self._running
-            ) >= shallow * runner.limit:
+            deepest = runner.limit * (2 if self._result_bytes else 1)
+            if (size > 1 or not self._result_bytes) and len(self._running) >= deepest:
                 count = 0
             if self._aligned:
                 whole = size - (start - self._first) % size
@@ -221,7 +223,11 @@ class Dispatcher:
         self._running_count += job.size
         if job.size > 1 and self._watchdog is None:
             self._watchdog = self._loop.call_later(_PATIENCE * budget, self._cut_slow_jobs)
-        self._runner.submit(job)
+        try:
+            self._runner.submit(job)
+        except Exception as error:  # No thread can be started, say. This may be a loop callback.
+            self._crash = error
+            self.supply.wake()
         if self._runner.placement != self._placement:
             self._follow_placement()
 

@@ -45,8 +45,8 @@ class Job:
     """
 
     __slots__ = (
-        "began", "budget", "collected", "cpu_seconds", "failed", "finish", "fn", "items",
-        "results", "seconds", "size", "start", "todo", "tolerant", "wanted", "wave",
+        "abandoned", "began", "budget", "collected", "cpu_seconds", "failed", "finish", "fn",
+        "items", "results", "seconds", "size", "start", "todo", "tolerant", "wanted", "wave",
     )  # fmt: skip
 
     def __init__(
@@ -73,7 +73,7 @@ class Job:
         self.todo = iter(items)
         self.results: list[Any] = []
         self.collected = 0
-        self.failed = False
+        self.failed = self.abandoned = False
         self.began = 0.0
         self.seconds = 0.0
         self.cpu_seconds = 0.0
@@ -99,10 +99,7 @@ class Job:
     def run(self) -> None:
         if not self.begin():
             return
-        fn, todo, results = self.fn, self.todo, self.results
-        # Reading the clock for every element would cost a quarter of a trivial map's speed.
-        stride = min(_MOST_BETWEEN_CLOCKS, len(self.items) // 8 + 1)
-        deadline = self.began + _OVERRUN * self.budget
+        fn, todo, results, stride = self.fn, self.todo, self.results, self._stride()
         cpu = thread_time()
         while True:
             try:
@@ -111,10 +108,7 @@ class Job:
             except BaseException as error:
                 if not self.fail(error):
                     break
-            if not length_hint(todo):
-                break
-            if perf_counter() > deadline:
-                self.break_wave()
+            if self._is_over():
                 break
         self.seconds = perf_counter() - self.began
         self.cpu_seconds = thread_time() - cpu
@@ -122,16 +116,30 @@ class Job:
     async def run_async(self) -> None:
         if not self.begin():
             return
-        fn, results = self.fn, self.results
-        for item in self.todo:
+        fn, todo, results, stride = self.fn, self.todo, self.results, self._stride()
+        while True:
             try:
-                results.append(await fn(item))
+                for item in islice(todo, stride):
+                    results.append(await fn(item))
             except BaseException as error:
                 if is_our_cancel(error):
                     raise
                 if not self.fail(error):
                     break
+            if self._is_over():  # Calls that never suspend keep the loop from cutting this short.
+                break
         self.seconds = perf_counter() - self.began
+
+    def _stride(self) -> int:
+        """Reading the clock for every element would cost a quarter of a trivial map's speed."""
+        return min(_MOST_BETWEEN_CLOCKS, len(self.items) // 8 + 1)
+
+    def _is_over(self) -> bool:
+        if not length_hint(self.todo):
+            return True
+        if late := perf_counter() > self.began + _OVERRUN * self.budget:
+            self.break_wave()
+        return late
 
 
 def are_flags(results: list[Any]) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 from asyncpipe.core import threads
 from asyncpipe.core.context import Context
 from asyncpipe.core.pace import MOST_ELEMENTS
-from asyncpipe.core.scope import Scope
+from asyncpipe.core.scope import Scope, heed_cancel
 from asyncpipe.executors.job import Job
 
 Around = Callable[[], AbstractContextManager[Any]]
@@ -74,7 +74,6 @@ class ThreadRunner(Runner):
         self._workers = 0
         self._unfinished = 0
         self._leaving: list[None] = []  # A token for each thread that should leave.
-        self._abandoned: set[Job] = set()
         self._closed = False
 
     def submit(self, job: Job) -> None:
@@ -91,7 +90,7 @@ class ThreadRunner(Runner):
             threads.start(partial(self._variables.copy().run, self.work))
 
     def abandon(self, job: Job) -> None:
-        self._abandoned.add(job)
+        job.abandoned = True
         self._unfinished -= 1
         # Its thread leaves when the call returns; until then another stands in.
         self._workers -= 1
@@ -102,7 +101,7 @@ class ThreadRunner(Runner):
         while (job := self._queue.get()) is not None:
             self.execute(job)
             threads.notify(self._loop, self._finished, job)
-            if job in self._abandoned or self._should_leave():
+            if job.abandoned or self._should_leave():
                 return
             del job
         self._queue.put(None)
@@ -123,7 +122,7 @@ class ThreadRunner(Runner):
             return False
 
     def _finished(self, job: Job) -> None:
-        if job not in self._abandoned:
+        if not job.abandoned:
             self._unfinished -= 1
             job.finish(job)
 
@@ -189,6 +188,7 @@ class TaskRunner(Runner):
                 del job
                 if perf_counter() > shared.turn_ends:
                     await shared.share_loop()
+            heed_cancel()
             self._awake -= 1
             self._idle.append(loop.create_future())
             await self._idle[-1]

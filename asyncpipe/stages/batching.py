@@ -106,7 +106,8 @@ class Groups(Node):
             oldest = rule.oldest
             while arrivals and (oldest is None or arrivals[0][0] <= oldest):
                 arrivals.popleft()
-            left = arrivals[0][1] + self.timeout - perf_counter() if arrivals else None
+            timed = arrivals and rule.position >= rule.replayed_until
+            left = arrivals[0][1] + self.timeout - perf_counter() if timed else None
             if left is not None and left <= 0:
                 if not rule.full:
                     await asyncio.sleep(0)  # What is merely a turn of the loop away is ready too.

@@ -11,6 +11,7 @@ from asyncpipe.core.context import Context
 from asyncpipe.core.cursor import InputCursor
 from asyncpipe.core.node import Node
 from asyncpipe.core.randomness import draws
+from asyncpipe.core.scope import Stop
 
 _DRAWS_AT_ONCE = 4096
 
@@ -22,9 +23,11 @@ def _lengths(sources: Sequence[Node]) -> list[float] | None:
     return lengths if len(lengths) == len(sources) else None
 
 
-def _cursors(context: Context, node: Node, states: list[State] | None) -> list[InputCursor]:
-    states = states or [None] * len(node.inputs)
-    return [InputCursor(context, node.inputs[at], state, at) for at, state in enumerate(states)]
+def _cursors(contexts: list[Context], node: Node, states: list[State] | None) -> list[InputCursor]:
+    return [
+        InputCursor(contexts[slot], source, states and states[slot], slot)
+        for slot, source in enumerate(node.inputs)
+    ]
 
 
 class Zip(Node):
@@ -35,10 +38,18 @@ class Zip(Node):
         self.length = min(lengths) if (lengths := _lengths(sources)) else None
 
     async def run(self, context: Context, state: State) -> Stream:
-        cursors = _cursors(context, self, state)
+        sources = self.inputs
+        contexts, turns = [context] * len(sources), list(range(len(sources)))
+        if self.traits.live:
+            # No message may be taken and then find no partner: stop() spares the other inputs,
+            # and those whose end is known are asked first.
+            spared = context.replace(stop=Stop())
+            contexts = [context if source.traits.live else spared for source in sources]
+            turns.sort(key=lambda slot: sources[slot].length is None)
+        cursors = _cursors(contexts, self, state)
         while True:
-            for cursor in cursors:
-                if not await cursor.refill():
+            for slot in turns:
+                if not await cursors[slot].refill():
                     return
             count = min(cursor.available for cursor in cursors)
             after = partial(_zipped, [(cursor.at, cursor.offset) for cursor in cursors])
@@ -87,7 +98,8 @@ class Mix(Node):
     async def run(self, context: Context, state: State) -> Stream:
         weighted = [slot for slot, weight in enumerate(self._weights) if weight]
         drawn, alive, states = state or (0, weighted, None)
-        key, cursors = context.random_key(self), _cursors(context, self, states)
+        key = context.random_key(self)
+        cursors = _cursors([context] * len(self.inputs), self, states)
         choices: list[int] = []
         first = drawn
         while alive:

@@ -16,7 +16,7 @@ from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import Node
 from asyncpipe.core.pace import MOST_ELEMENTS
-from asyncpipe.core.scope import Stop, is_our_cancel
+from asyncpipe.core.scope import Stop, heeding, is_our_cancel
 from asyncpipe.core.spans import Mark, Replay, Span, bookmark
 from asyncpipe.executors.calls import around_calls
 from asyncpipe.executors.job import is_async
@@ -119,7 +119,7 @@ class FlatMap(Laned):
                     if expansion.nested:
                         last = position + len(expansion.starts) - 1
                         lane = expansion.nested.pop()
-                        lane = await lane if inspect.isawaitable(lane) else lane
+                        lane = await heeding(lane) if inspect.isawaitable(lane) else lane
                         resumed = inner if last == position else None
                         stream = Lane(lane).run(self.lane_context(lanes, last), resumed)
                         async with aclosing(stream):

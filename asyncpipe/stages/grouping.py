@@ -20,6 +20,7 @@ class Rule:
 
     appetite = 16  # How many elements to offer at a time, where few should be held.
     keyed = False  # Its elements are (key, element) pairs.
+    replayed_until = 0  # The saved run had read this far, so no group may leave sooner.
 
     def __init__(self) -> None:
         self.full: deque[Chunk] = deque()
@@ -125,7 +126,7 @@ class ByLength(Rule):
         self._buckets: list[list[Any]] = [[] for _ in sizes]
         self._tickets: list[list[Any]] = [[] for _ in sizes]
         self._firsts: list[Mark | None] = [None] * len(sizes)
-        self._replayed_until: int = state[0][2] if state else 0
+        self.replayed_until = state[0][2] if state else 0
         self._held_from: list[int | None] = state[1] if state else []
 
     @property
@@ -138,7 +139,7 @@ class ByLength(Rule):
             if type(pair[0]) is not int:
                 _check_number("length", pair[0])
             index = bisect_right(self._boundaries, pair[0])
-            if position < self._replayed_until:
+            if position < self.replayed_until:
                 first = self._held_from[index]
                 if first is None or position < first:
                     continue

@@ -18,7 +18,9 @@ from asyncpipe.core.chunk import After, Chunk, State, Stream, join
 from asyncpipe.core.context import Context
 from asyncpipe.core.cursor import Cursor
 from asyncpipe.core.faults import locate
+from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.node import Node
+from asyncpipe.core.pace import MOST_BYTES
 from asyncpipe.core.scope import Signal, is_our_cancel
 from asyncpipe.core.spans import Mark, Replay, bookmark
 from asyncpipe.executors.calls import Calls, Placement
@@ -192,6 +194,8 @@ class _Lanes:
         try:
             async with aclosing(self._replay.spans) as spans:
                 async for span in spans:
+                    # Small lists cost nothing to have open, and spare the stage a wait for each.
+                    lists = min(_CALLS_AHEAD, MOST_BYTES * len(span.items) // weigh_all(span.items))
                     for position, result in enumerate(span.items, span.start):
                         mark = Mark(position, span.at)
                         if position < newest:
@@ -201,8 +205,7 @@ class _Lanes:
                             self.newest = Mark(position + 1, span.at)
                             self._is_restored = position + 1 == newest
                         else:
-                            # A list costs nothing to have open, but its input is read further.
-                            spare = _CALLS_AHEAD if is_in_memory(result) else 0
+                            spare = lists if is_in_memory(result) else 0
                             while len(self._open) >= self._capacity + spare:
                                 await self._closed_one.wait()
                             if stop.requested and not is_in_memory(result):

@@ -12,7 +12,7 @@ from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentTypeError, PipelineError
 from asyncpipe.core.faults import locate
 from asyncpipe.core.node import Node, Plan
-from asyncpipe.core.scope import Stop, is_our_cancel
+from asyncpipe.core.scope import Stop, heeding, is_our_cancel
 from asyncpipe.executors.calls import around_calls
 from asyncpipe.stages.iterating import (
     IteratorThread,
@@ -87,7 +87,7 @@ class FromIterable(Counted):
         if inspect.isasyncgenfunction(source):
             source = source()
         elif inspect.iscoroutinefunction(source):
-            source = await source()
+            source = await heeding(source())
         if isinstance(source, Plan) or not isinstance(source, AsyncIterable):
             made: list[Any] = []
             generator = _made_elements(source, made, skip, context.stop)
@@ -100,12 +100,13 @@ class FromIterable(Counted):
                 return
             source = made[0]
             if inspect.isawaitable(source):
-                awaited = FromIterable(await source, not self.traits.on_demand)
+                awaited = FromIterable(await heeding(source), not self.traits.on_demand)
                 async with aclosing(awaited.lists(context, skip)) as reading:
                     async for items in reading:
                         yield items
                 return
-        async with aclosing(self.gathered(context, pulled(source, skip, context.stop))) as reading:
+        each = pulled(source, skip, context.stop, on_demand=self.traits.on_demand)
+        async with aclosing(self.gathered(context, each)) as reading:
             async for items in reading:
                 yield items
                 del items
@@ -142,7 +143,8 @@ class FromQueue(Counted):
 
     def lists(self, context: Context, skip: int) -> Lists:
         if isinstance(self._queue, asyncio.Queue):
-            return self.gathered(context, pulled(_gets(self._queue), 0, context.stop))
+            each = pulled(_gets(self._queue), 0, context.stop, on_demand=self.traits.on_demand)
+            return self.gathered(context, each)
         return self.gathered(context, _receives(self._queue, context.stop))
 
 
@@ -198,7 +200,8 @@ class Apply(Counted):
             )
         # stop() ends the input, and the function then gives what it still holds.
         around = around_calls(context, self.source)
-        return self.gathered(context, _then_close(pulled(outputs, skip, Stop(), around), inputs))
+        each = pulled(outputs, skip, Stop(), around, on_demand=self.traits.on_demand)
+        return self.gathered(context, _then_close(each, inputs))
 
 
 async def _flattened(stream: Stream) -> AsyncGenerator[Any, None]:

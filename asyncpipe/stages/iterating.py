@@ -5,13 +5,14 @@ import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from contextlib import aclosing, nullcontext
 from itertools import islice
+from time import perf_counter
 from typing import Any
 
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import StateError
 from asyncpipe.core.memory import Hold, weigh
 from asyncpipe.core.pace import MOST_BYTES, Pace
-from asyncpipe.core.scope import Signal, Stop, is_our_cancel
+from asyncpipe.core.scope import Signal, Stop, ending, is_our_cancel
 from asyncpipe.core.threads import raisable
 from asyncpipe.executors.calls import stepping
 from asyncpipe.executors.dispatch import Dispatcher
@@ -24,6 +25,7 @@ _BLOCKED_AFTER_SECONDS = 0.1
 _CLEANUP_SECONDS = 5.0
 _WEIGH_EVERY = 16
 _LARGE = 1 << 16
+_SKIPS_A_TURN = 4096
 
 
 class IteratorThread:
@@ -104,23 +106,29 @@ def too_short(skip: int) -> StateError:
 
 
 async def pulled(
-    iterable: AsyncIterable[Any], skip: int, stop: Stop, around: Around = nullcontext
+    iterable: AsyncIterable[Any],
+    skip: int,
+    stop: Stop,
+    around: Around = nullcontext,
+    *,
+    on_demand: bool,
 ) -> AsyncGenerator[Any, None]:
     """From element `skip` on. `stop` cancels a wait for the next element, and so ends them."""
     iterator, left = aiter(iterable), skip
     waiting: asyncio.Task[Any] | None = None
-    interrupted = False
+    cancels = 0  # How many the task had pending, ours included, once `stop` has cancelled it.
 
     def interrupt() -> None:
-        nonlocal interrupted
-        if waiting is not None:
-            interrupted = waiting.cancel()
+        nonlocal cancels
+        if waiting is not None and waiting.cancel():
+            cancels = waiting.cancelling()
 
     stop.listeners.add(interrupt)
-    task = asyncio.current_task()  # Whoever pulls a stream goes on pulling it.
-    assert task is not None
+    task: Any = None
     try:
         while not stop.requested:
+            if task is None or on_demand:  # The function of an `apply` may pull from any task.
+                task = asyncio.current_task()
             waiting = task
             try:
                 step = iterator.__anext__()
@@ -130,15 +138,19 @@ async def pulled(
                     raise too_short(skip) from None
                 return
             except asyncio.CancelledError:
-                if interrupted and task.cancelling() == 1:
+                if cancels and task.cancelling() <= cancels:
                     return
                 raise
             finally:
                 waiting = None
-                if interrupted:
+                if cancels:
                     task.uncancel()
+                if task in ending:
+                    raise asyncio.CancelledError
             if left:
                 left -= 1
+                if not left % _SKIPS_A_TURN:
+                    await asyncio.sleep(0)
             else:
                 yield item
     finally:
@@ -158,7 +170,7 @@ async def read_ahead(context: Context, source: AsyncGenerator[Any, None]) -> Lis
     gathered: list[Any] = []
     arrived, taken = Signal(), Signal()
     hold, pace = Hold(context.shared.budget, context.meter), Pace(context.meter)
-    ending: list[BaseException | None] = []
+    outcome: list[BaseException | None] = []
 
     async def gather() -> None:
         limit, weight = 1, 0
@@ -172,14 +184,16 @@ async def read_ahead(context: Context, source: AsyncGenerator[Any, None]) -> Lis
                         hold.set(count * weight)
                         limit = min(limit, count + hold.room // weight, MOST_BYTES // weight)
                         arrived.wake()
+                        if count > 1 and perf_counter() > context.shared.turn_ends:
+                            await context.shared.share_loop()  # The source may never suspend.
                     if count >= limit:
                         del item
                         while gathered:
                             await taken.wait()
                         limit = max(2, pace.next_size(weight))
-            ending.append(None)
+            outcome.append(None)
         except BaseException as error:
-            ending.append(raisable(error))
+            outcome.append(raisable(error))
             if is_our_cancel(error):
                 raise
         finally:
@@ -187,7 +201,7 @@ async def read_ahead(context: Context, source: AsyncGenerator[Any, None]) -> Lis
 
     context.spawn(gather())
     try:
-        while gathered or not ending:
+        while gathered or not outcome:
             if not gathered:
                 await arrived.wait()
                 continue
@@ -199,5 +213,5 @@ async def read_ahead(context: Context, source: AsyncGenerator[Any, None]) -> Lis
             del items
     finally:
         hold.set(0)
-    if ending[0] is not None:
-        raise ending[0]
+    if outcome[0] is not None:
+        raise outcome[0]

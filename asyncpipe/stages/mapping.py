@@ -160,10 +160,8 @@ class _Running:
             runner.placement = plain.placement
             fn = self._attempted(functools.partial(self._call_on, plain, runner, fn))
         else:
-            may_promote, if_async = (
-                not node.never_async,
-                self._awaiting(functools.partial(_settled, fn)),
-            )
+            may_promote = not node.never_async
+            if_async = self._awaiting(functools.partial(_settled, fn))
             if calls.retries:
                 fn = functools.partial(self._attempts.blocking, fn, if_async)
         dispatcher = Dispatcher(
@@ -175,10 +173,13 @@ class _Running:
         if self._serving:
             dispatcher.wanted = self._wanted
         if may_promote:
-            dispatcher.promote = functools.cache(
-                lambda: (self._task_runner(plain), self._attempted(if_async))
-            )
+            dispatcher.promote = functools.cache(lambda: self._promoted(plain, if_async))
         return dispatcher
+
+    def _promoted(self, plain: Runner, fn: Attempt) -> tuple[Runner, Attempt]:
+        runner = self._task_runner(plain)
+        self._context.scope.defer(self.dispatcher.close)  # Empties the jobs before the runner ends.
+        return runner, self._attempted(fn)
 
     def _task_runner(self, like: Runner) -> Runner:
         runner = TaskRunner(self._context)
@@ -207,12 +208,9 @@ class _Running:
         plain.limit = tasks.limit or 1
         job = await call_on(plain, fn, item, self._node.calls.timeout)
         self._context.meter.cpu_seconds += job.cpu_seconds
-        result = job.results[0]
-        return (
-            await self._awaiting(lambda _: result)(item)
-            if type(result) is CoroutineType
-            else result
-        )
+        if type(result := job.results[0]) is CoroutineType:
+            return await self._awaiting(lambda _: result)(item)
+        return result
 
     def _wanted(self, start: int, count: int) -> bool:
         tickets = self._tickets

@@ -43,12 +43,8 @@ class Gathered(Node):
     kind = "gather"
     inner = True
 
-    def __init__(self, source: Node, size: int | None = None) -> None:
-        super().__init__(source)
-        self._size = size
-
     async def run(self, context: Context, state: State) -> Stream:
-        buffer = Buffer(context, context.open(self.source, state), self._size)
+        buffer = Buffer(context, context.open(self.source, state))
         context.scope.defer(buffer.release)
         while (chunk := await buffer.get()) is not None:
             yield chunk

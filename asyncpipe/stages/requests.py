@@ -63,9 +63,8 @@ class Requests(Node):
         if not context.shared.serving:
             raise ArgumentError("requests() is the input of a service: end the pipeline in serve()")
         inbox: Backlog = context.shared.bound[self]
-        pace = Pace(
-            context.meter
-        )  # Few at a time for slow stages, so that the rest can still be reordered.
+        # Few at a time for slow stages, so that the rest can still be reordered.
+        pace = Pace(context.meter)
         while True:
             while not inbox.waiting:
                 await inbox.changed.wait()

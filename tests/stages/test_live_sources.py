@@ -158,3 +158,30 @@ def test_the_state_after_stop_is_exact_or_refused():
         list(run)
     with pytest.raises(ap.StateError, match="before calling stop"):
         run.state_dict()
+
+
+async def test_zip_takes_no_message_that_would_find_no_partner():
+    queue = filled(9)
+    assert len(await ap.zip(ap.from_queue(queue), ap.range(3)).collect()) == 3
+    assert queue.qsize() == 6
+
+
+async def test_stop_leaves_zip_a_partner_for_each_message_that_was_read():
+    queue = filled(300)
+    numbers = ap.from_iterable(itertools.count, read_ahead=False)
+    async with ap.zip(ap.from_queue(queue).prefetch(300), numbers).iterate() as run:
+        first = await anext(run)
+        await until(queue.empty)
+        run.stop()
+        assert [first] + [pair async for pair in run] == [(x, x) for x in range(300)]
+
+
+async def test_stop_reaches_a_source_that_apply_pulls_from_tasks_of_its_own():
+    async def stage(elements):
+        while (x := await asyncio.ensure_future(anext(elements, None))) is not None:
+            yield x
+
+    async with ap.from_queue(filled(2)).apply(stage).iterate() as run, asyncio.timeout(20):
+        assert [await anext(run), await anext(run)] == [0, 1]
+        asyncio.get_running_loop().call_later(0.05, run.stop)
+        assert [x async for x in run] == []

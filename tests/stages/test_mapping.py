@@ -1,17 +1,20 @@
 import asyncio
 import collections
 import contextvars
+import gc
 import itertools
 import logging
 import threading
 import time
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.core import threads
 from tests.support import notes, until, until_error, wait_until
 
 POOL = ThreadPoolExecutor(3)
@@ -298,3 +301,103 @@ def test_no_call_is_made_past_an_error():
 def test_the_users_executor_stays_open():
     assert list(ap.range(3).map(abs, executor=POOL)) == [0, 1, 2]
     assert POOL.submit(abs, -1).result() == 1
+
+
+async def test_results_that_cannot_tell_their_size_pass():
+    class Sparse:
+        @property
+        def nbytes(self):
+            raise RuntimeError("not defined")
+
+    async with asyncio.timeout(20):
+        assert len(await ap.range(3).map(lambda _: Sparse()).prefetch().collect()) == 3
+
+
+@pytest.mark.parametrize("gap", [2000, 9000])
+async def test_an_unordered_failure_behind_a_sudden_slow_element_is_raised(gap):
+    def fn(x):
+        if x == 200_000:
+            time.sleep(0.2)
+        if x == 200_000 + gap:
+            raise KeyError(x)
+        return x
+
+    seen = set()
+    with pytest.raises(KeyError):
+        async with asyncio.timeout(20):
+            async for x in ap.range(10**6).map(fn, concurrency=4, ordered=False):
+                seen.add(x)
+    assert seen >= set(range(200_000 + gap))
+
+
+async def test_a_worker_that_cannot_be_started_is_an_error(monkeypatch):
+    start, allowed = threads.start, iter([True])
+
+    def limited(work):
+        if not next(allowed, False):
+            raise RuntimeError("can't start new thread")
+        start(work)
+
+    monkeypatch.setattr(threads, "start", limited)
+    with pytest.raises(RuntimeError, match="new thread"):
+        async with asyncio.timeout(20):
+            await ap.range(10**6).map(lambda _: time.sleep(0.005), executor="thread").collect()
+
+
+def test_elements_that_timed_out_are_let_go():
+    class Element:
+        pass
+
+    alive, release = weakref.WeakSet(), threading.Event()
+
+    def source():
+        for _ in range(20):
+            alive.add(element := Element())
+            yield element
+        yield from itertools.count(1)
+
+    def fn(x):
+        return release.wait(20) if isinstance(x, Element) else x
+
+    pipe = ap.from_iterable(source, read_ahead=False)
+    pipe = pipe.map(fn, timeout=0.02, on_error=lambda *_: None)
+    with pipe.iterate() as run:
+        next(run)
+        release.set()
+        wait_until(lambda: next(run) and gc.collect() >= 0 and len(alive) < 10)
+
+
+async def test_interleave_opens_few_large_lists_ahead():
+    made = []
+
+    def lane(x):
+        made.append(x)
+        return [np.empty(1 << 20, np.uint8)] * 20
+
+    async with ap.range(1000).interleave(lane, 2).iterate(memory_limit=64 << 20) as run:
+        await anext(run)
+        await asyncio.sleep(0.3)
+    assert len(made) < 20
+
+
+@pytest.mark.parametrize("place", ["map", "source"])
+async def test_async_code_that_suddenly_blocks_still_shares_the_loop(place):
+    slow = []
+
+    async def fn(x):
+        if x >= 100_000:
+            slow.append(x)
+            time.sleep(0.001)
+        return x
+
+    async def source():
+        for x in itertools.count():
+            yield await fn(x)
+
+    pipe = ap.range(10**6).map(fn) if place == "map" else ap.from_iterable(source)
+    consumer = asyncio.create_task(pipe.collect())
+    while not slow:
+        await asyncio.sleep(0)
+    assert len(slow) < 200
+    consumer.cancel()
+    await asyncio.wait([consumer])
