@@ -350,3 +350,26 @@ def test_on_uvloop():
     uvloop = pytest.importorskip("uvloop")
     pipe = ap.range(50).interleave(lambda n: ap.range(n).map(abs, concurrency=2)).batch(7).unbatch()
     assert uvloop.run(pipe.collect()) == list(pipe)
+
+
+def test_an_exit_in_a_task_of_the_users_reaches_for_and_spares_later_passes():
+    process = script(
+        """
+        import asyncio, sys
+
+        async def leave():
+            sys.exit(3)
+
+        async def fn(x):
+            await asyncio.create_task(leave())
+
+        try:
+            list(ap.range(3).map(fn))
+        except SystemExit as error:
+            print(error.code, list(ap.range(2)))
+        """
+    )
+    try:
+        assert process.communicate(timeout=20)[0].strip() == "3 [0, 1]"
+    finally:
+        process.kill()

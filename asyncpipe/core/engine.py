@@ -5,6 +5,7 @@ The consumer never runs a stage, so cancelling or interrupting it cannot tear on
 
 import asyncio
 import atexit
+import contextlib
 import contextvars
 import os
 import queue
@@ -21,6 +22,13 @@ from asyncpipe.core.scope import Signal, Stop, end, is_our_cancel
 
 _EXIT_SECONDS = 1.0
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # These leave the loop from a task of the user's, but also reach whoever awaits that task.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
 
 
 class _Bridge:
@@ -40,7 +48,7 @@ class _Bridge:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
                 self.thread = threading.Thread(
-                    target=self._loop.run_forever, name="asyncpipe-loop", daemon=True
+                    target=_run_forever, args=(self._loop,), name="asyncpipe-loop", daemon=True
                 )
                 self.thread.start()
             return self._loop

@@ -23,7 +23,7 @@ from asyncpipe.executors.job import is_async
 from asyncpipe.stages.collating import split
 from asyncpipe.stages.columns import unwrapped
 from asyncpipe.stages.iterating import IteratorThread, elements
-from asyncpipe.stages.lanes import Lane, Laned, count_in, not_a_lane
+from asyncpipe.stages.lanes import Lane, Laned, count_in, is_in_memory, not_a_lane
 from asyncpipe.stages.mapping import function_name
 from asyncpipe.stages.prefetching import Gathered
 
@@ -42,7 +42,8 @@ def _among(at: After, first: int, starts: list[int], given: int, index: int) -> 
 class _Expansion:
     """Runs the function over a span on the thread, giving the elements of all plain iterables.
 
-    It halts at a result that needs the loop, and leaves that in `nested`.
+    It halts at a result that needs the loop, and leaves that in `nested`. A lane that is not in
+    memory is a source in its own right, so `stop()` ends it, and with it the stage.
     """
 
     def __init__(self, fn: Callable[[Any], Any], span: Span, first: int, state: State) -> None:
@@ -50,32 +51,39 @@ class _Expansion:
         self._items = span.items[first - span.start :]
         self.starts: list[int] = []
         self.nested: list[Any] = []
+        self.stopped = False
 
     def elements(self, stop: Stop) -> Generator[Any, None, None]:
         fn, starts, state, count = self._fn, self.starts, self._state, 0
         for item in self._items:
             starts.append(count)
             lane = fn(item)
-            if type(lane) is not list or state is not None:
-                if _needs_loop(lane):
-                    self.nested.append(lane)
-                    return
-                if state is not None:
-                    starts[0] = -count_in(state)
-                    lane, state = elements(lane, count_in(state), stop), None
+            if state is None and (type(lane) is list or is_in_memory(lane)):
+                count += len(lane)
+                yield from lane
+                continue
+            if is_in_memory(lane) or _needs_loop(lane):
+                self.nested.append(lane)
+                return
+            if state is not None:
+                starts[0] = -count_in(state)
+                lane, state = elements(lane, count_in(state), stop), None
             try:
-                for element in lane:
+                for element in () if stop.requested else lane:
                     count += 1
                     yield element
                     if stop.requested:
-                        return
+                        break
             finally:
                 if type(lane) is GeneratorType:
                     lane.close()
+            if stop.requested:
+                self.stopped = True
+                return
 
 
 def _needs_loop(lane: Any) -> bool:
-    if type(lane) in (GeneratorType, tuple, range):
+    if type(lane) is GeneratorType:
         return False
     if isinstance(lane, AsyncIterable) or inspect.isawaitable(lane):
         return True
@@ -100,7 +108,7 @@ class FlatMap(Laned):
         thread = IteratorThread(context, around_calls(context, self.source))
         async for span in replay.spans:
             position = span.start
-            while position < span.stop and not lanes.stop.requested:
+            while position < span.stop:
                 expansion = _Expansion(self._fn, span, position, inner)
                 try:
                     if self._on_loop:
@@ -126,11 +134,14 @@ class FlatMap(Laned):
                             async for items, after, _ in stream:
                                 yield Chunk(items, partial(_within, span.at, last, after))
                                 del items
+                        expansion.stopped = lanes.stop.requested and not is_in_memory(lane)
                 except BaseException as error:
                     if is_our_cancel(error):
                         raise
                     where = f"at element {position + max(0, len(expansion.starts) - 1)}"
                     raise faults.locate(error, context, where)  # noqa: B904
+                if expansion.stopped:
+                    return
                 position, inner = position + len(expansion.starts), None
 
 

@@ -185,3 +185,30 @@ async def test_stop_reaches_a_source_that_apply_pulls_from_tasks_of_its_own():
         assert [await anext(run), await anext(run)] == [0, 1]
         asyncio.get_running_loop().call_later(0.05, run.stop)
         assert [x async for x in run] == []
+
+
+@pytest.mark.parametrize("awaits", [False, True])
+@pytest.mark.parametrize("stage", ["flat_map", "interleave"])
+async def test_stop_delivers_the_lists_made_of_what_a_generator_function_gave(stage, awaits):
+    taken = []
+
+    async def messages():
+        for value in itertools.count():
+            taken.append(value)
+            yield value
+
+    lane = (lambda x: passed([x] * 3)) if awaits else (lambda x: [x] * 3)
+    async with getattr(ap.from_iterable(messages), stage)(lane).iterate() as run:
+        received = [await anext(run) for _ in range(100)]
+        run.stop()
+        received += [x async for x in run]
+    assert sorted(received) == sorted(taken * 3)
+
+
+@pytest.mark.parametrize("lane", [itertools.count, lambda x: ap.range(x, 10**15)])
+async def test_stop_ends_flat_map_at_a_lane_that_is_a_source_itself(lane):
+    async with ap.range(10**6).flat_map(lane).iterate() as run, asyncio.timeout(20):
+        received = [await anext(run)]
+        run.stop()
+        received += [x async for x in run]
+    assert received == list(range(len(received)))
