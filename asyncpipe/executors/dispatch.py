@@ -85,7 +85,6 @@ class Dispatcher:
         self._next: int | None = None
         self._first = 0
         self._failed_at = _NEVER
-        self._crash: Exception | None = None
         self._wave = Wave()
         self._watchdog: asyncio.TimerHandle | None = None
         self._coroutines: list[CoroutineType[Any, Any, Any]] = []
@@ -138,8 +137,6 @@ class Dispatcher:
         self.dispatch()
 
     def collect(self) -> list[Outcome]:
-        if self._crash is not None:
-            raise self._crash
         done = self._done
         outcomes: list[Outcome] = []
         if self._ordered:
@@ -223,11 +220,7 @@ class Dispatcher:
         self._running_count += job.size
         if job.size > 1 and self._watchdog is None:
             self._watchdog = self._loop.call_later(_PATIENCE * budget, self._cut_slow_jobs)
-        try:
-            self._runner.submit(job)
-        except Exception as error:  # No thread can be started, say. This may be a loop callback.
-            self._crash = error
-            self.supply.wake()
+        self._runner.submit(job)
         if self._runner.placement != self._placement:
             self._follow_placement()
 

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from asyncpipe.core import threads
 from tests.support import notes, until, until_error, wait_until
 
 POOL = ThreadPoolExecutor(3)
@@ -328,20 +327,6 @@ async def test_an_unordered_failure_behind_a_sudden_slow_element_is_raised(gap):
             async for x in ap.range(10**6).map(fn, concurrency=4, ordered=False):
                 seen.add(x)
     assert seen >= set(range(200_000 + gap))
-
-
-async def test_a_worker_that_cannot_be_started_is_an_error(monkeypatch):
-    start, allowed = threads.start, iter([True])
-
-    def limited(work):
-        if not next(allowed, False):
-            raise RuntimeError("can't start new thread")
-        start(work)
-
-    monkeypatch.setattr(threads, "start", limited)
-    with pytest.raises(RuntimeError, match="new thread"):
-        async with asyncio.timeout(20):
-            await ap.range(10**6).map(lambda _: time.sleep(0.005), executor="thread").collect()
 
 
 def test_elements_that_timed_out_are_let_go():
