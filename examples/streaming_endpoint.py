@@ -1,5 +1,6 @@
 """An endpoint that streams a pipeline to its client, and stops it when the client leaves.
 
+pip install ".[serve]"
 python examples/streaming_endpoint.py
 curl -N "http://127.0.0.1:8000/squares?count=1000000"
 """

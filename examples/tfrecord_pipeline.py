@@ -1,5 +1,6 @@
 """TFRecord files through interleave, parse, shuffle, batch and prefetch, with no TensorFlow.
 
+    pip install ".[examples]"
     python examples/tfrecord_pipeline.py
 
 It writes scikit-learn's digits as four gzipped TFRecord files, and trains a linear model on them.

@@ -1,5 +1,6 @@
 """A weighted mix of JSONL and Parquet from S3, packed into token batches, stopped and resumed.
 
+    pip install ".[arrow,cloud]" "moto[server]"
     python examples/token_mix.py
 
 It starts an S3 server on loopback (moto's) and fills it from Python's own standard library: the

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from asyncpipe.core.threads import off_loop, raisable
 OnError = Literal["raise", "skip"] | Callable[[Exception, Any], Any]
 
 MOST_SKIPS_IN_A_ROW = 1000
+_OTHER_LOOP = re.compile("different (event )?loop|should be used inside a task")
 
 logger = logging.getLogger("asyncpipe")
 
@@ -23,6 +25,11 @@ def locate(error: BaseException, context: Context, where: str) -> BaseException:
     note = f"asyncpipe: in stage {context.meter.name}, {where}"
     if note not in getattr(error, "__notes__", ()):
         error.add_note(note)
+        if isinstance(error, RuntimeError) and _OTHER_LOOP.search(str(error)):
+            error.add_note(
+                "asyncpipe: `for` runs the stages on an event loop of their own. To use a client "
+                "that was made on your loop, iterate with `async for`"
+            )
     return error
 
 

@@ -16,7 +16,7 @@ from asyncpipe.executors.job import Job
 from asyncpipe.executors.runners import Runner
 
 Attempt = Callable[[Any], Awaitable[Any]]
-Retryable = type[BaseException] | tuple[type[BaseException], ...]
+Retryable = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Exception], Any]
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 30.0
 _TIMER_SLACK = 0.004  # A timer fires this late at times, which should not lower the rate.
@@ -68,7 +68,9 @@ class Attempts:
 
     def _backoff(self, error: Exception, failures: int) -> float | None:
         """Seconds to wait after this many failures, or None to give up."""
-        if failures > self._retries or not isinstance(error, self._retry_on):
+        which = self._retry_on
+        wanted = isinstance(error, which) if isinstance(which, type | tuple) else which(error)
+        if failures > self._retries or not wanted:
             if failures > 1:
                 error.add_note(f"asyncpipe: gave up after {failures} attempts")
             return None

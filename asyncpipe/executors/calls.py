@@ -14,6 +14,7 @@ from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.faults import OnError
 from asyncpipe.core.node import Node
 from asyncpipe.executors.attempts import RateLimit, Retryable
+from asyncpipe.executors.job import is_async
 from asyncpipe.executors.runners import Around, LoopRunner, Runner, ThreadRunner
 
 Placement = Literal["thread", "process", "loop"] | Executor | None
@@ -67,9 +68,13 @@ class Calls:
             concurrency = 1 if executor in (None, "loop") else AUTOTUNE
         retry_on = options.get("retry_on", Exception)
         kinds = retry_on if isinstance(retry_on, tuple) else (retry_on,)
-        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        classes = all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds)
+        if not classes and (
+            isinstance(retry_on, type) or not callable(retry_on) or is_async(retry_on)
+        ):
             raise ArgumentTypeError(
-                f"retry_on must be an exception class or a tuple of them, not {retry_on!r}"
+                "retry_on must be an exception class, a tuple of them, or a plain function that "
+                f"says whether to retry an exception, not {retry_on!r}"
             )
         timeout, rate, name = options.get("timeout"), options.get("rate"), options.get("name")
         if name is not None and not isinstance(name, str):

@@ -221,9 +221,7 @@ class _Filling:
 def _origin(node: Node) -> Any:
     """A glob counts as written, so that a new match replaces its cache and leaves no old one."""
     if isinstance(node, ListFiles):
-        return [
-            identity(each) if isinstance(each, File) else each.pattern for each in node._entries
-        ]
+        return [identity(each) if isinstance(each, File) else each.pattern for each in node.entries]
     return node.length
 
 

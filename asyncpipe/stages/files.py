@@ -37,23 +37,23 @@ class ListFiles(Indexed):
     def __init__(self, files: Files, storage: Storage | None = None) -> None:
         super().__init__()
         storage = checked_storage(storage)
-        self._entries: list[Any] = []
+        self.entries: list[Any] = []
         self._vouched = True  # All were given as Files, so they come from a listing.
         for name in _names(files):
             if isinstance(name, File):
-                self._entries.append(name if storage is None else File(name, storage))
+                self.entries.append(name if storage is None else File(name, storage))
             else:
-                self._entries += parse(name, storage or DEFAULT)
+                self.entries += parse(name, storage or DEFAULT)
                 self._vouched = False
-        if not self._entries:
+        if not self.entries:
             raise ArgumentError("the list of files is empty")
-        listed = Glob not in map(type, self._entries)
-        self.known: list[File] | None = self._entries if listed else None
-        self.length = len(self._entries) if listed else None
+        listed = Glob not in map(type, self.entries)
+        self.known: list[File] | None = self.entries if listed else None
+        self.length = len(self.entries) if listed else None
 
     async def view(self, context: Context) -> View:
-        if self._vouched and len(self._entries) <= _FEW:
-            return _view(self._entries)
+        if self._vouched and len(self.entries) <= _FEW:
+            return _view(self.entries)
         listing = context.home.keep(self, _Listing)  # Every round of a repeat sees the same files.
         if listing.view is None:
             listing.view = await off_loop(self._list)
@@ -64,7 +64,7 @@ class ListFiles(Indexed):
         known = self.known
         if known and all(map(is_local, known)) and not any(map(_exists, known)):
             local.look_at(known[0])
-        return _view(resolve(self._entries))
+        return _view(resolve(self.entries))
 
     async def versions(self, context: Context) -> list[str]:
         """The version of each file, in order."""

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Set
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
 
@@ -66,7 +66,8 @@ class FromIterable(Counted):
         if live:
             self.declare(live=True, unresumable="a live source has no position to return to")
         elif hasattr(source, "__len__") and not isinstance(source, Plan | type):
-            self.length = len(source)
+            with suppress(TypeError):  # A DataLoader has __len__ even where it has no length.
+                self.length = len(source)
         if isinstance(source, Set) and not isinstance(source, type({}.keys()) | type({}.items())):
             reason = "a set has another order in each process (pass sorted(...) instead)"
             self.declare(unordered=reason, unresumable=reason)

@@ -104,6 +104,7 @@ class Lane(Node):
             stream = context.open(node, state and state[1], LANE, lane=True)
         elif isinstance(result, Iterable | AsyncIterable):
             node = FromIterable(result, read_ahead=True)
+            node.name = f"lane of {context.meter.name}"
             problem, stages = node.traits.unresumable, None
             stream = context.open(node, count_in(state), LANE, lane=True)
         else:

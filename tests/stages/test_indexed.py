@@ -138,3 +138,14 @@ def test_mix_follows_its_weights():
     mixed = list(ap.mix([ap.range(5), ap.range(100, 200)], stop="all", seed=0))
     assert sorted(mixed, key=lambda x: x >= 100) == [*range(5), *range(100, 200)]
     assert len(list(ap.mix([ap.range(5), ap.range(100, 200)], seed=0))) < 40
+
+
+def test_an_iterable_whose_len_raises():
+    class Unsized:
+        def __iter__(self):
+            return iter("ab")
+
+        def __len__(self):
+            raise TypeError("no length")
+
+    assert list(ap.from_iterable(Unsized())) == ["a", "b"]

@@ -386,3 +386,24 @@ async def test_async_code_that_suddenly_blocks_still_shares_the_loop(place):
     assert len(slow) < 200
     consumer.cancel()
     await asyncio.wait([consumer])
+
+
+def test_retry_on_may_be_a_function():
+    attempts = []
+
+    def call(status):
+        attempts.append(status)
+        raise OSError(status, "refused")
+
+    pipe = ap.from_iterable([404, 429])
+    assert not list(pipe.map(call, retries=1, retry_on=lambda e: e.errno == 429, on_error="skip"))
+    assert attempts == [404, 429, 429]
+
+
+async def test_a_client_of_another_loop_is_pointed_to_async_for():
+    reply = asyncio.get_running_loop().create_future()
+
+    async def ask(_):
+        return await reply
+
+    assert "async for" in notes(until_error(ap.range(1).map(ask), RuntimeError)[1])
