@@ -45,6 +45,7 @@ class _Plan(NamedTuple):
 
 class Csv(Text):
     kind = "read_csv"
+    most_records = 1024  # Its scans make several copies of a block.
 
     def __init__(
         self,

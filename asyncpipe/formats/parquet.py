@@ -16,8 +16,9 @@ Pieces = dict[int, bytes]  # Parts of a file, by offset.
 
 DAMAGE = (FormatError, pa.ArrowException, OSError, ValueError, OverflowError)
 
-_BATCH_BYTES = 2 << 20
+_BATCH_BYTES = 4 << 20
 _MOST_BATCH_ROWS = 1 << 14
+_TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _LARGEST_GAP = 1024  # Ranges this close are read as one.
 _OVERREAD = 100  # pyarrow reads this far past a column in the files of some old writers.
 
@@ -171,7 +172,7 @@ def _is_number(kind: Any) -> bool:
 
 
 def _is_text(kind: Any) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+    return kind in _TEXT
 
 
 def _is_ragged(column: Any) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
+from google_crc32c import extend
 from google_crc32c import value as crc32c
 
 from asyncpipe.core.errors import FormatError
@@ -29,8 +30,12 @@ _LENGTH_CRCS = np.array(
 )
 
 
+_ONES, _MASK_DELTA = 0xFFFFFFFF, 0xA282EAD8
+_TO_INITIAL = 0x641F6454  # Fed this word, a CRC-32C register of zero becomes all ones.
+
+
 def _masked(crc: C) -> C:
-    masked: C = (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+    masked: C = (((crc >> 15) | (crc << 17)) + _MASK_DELTA) & _ONES
     return masked
 
 
@@ -108,18 +113,37 @@ class TFRecord(Format):
         if not framed.all():
             bounds = bounds[: framed.argmin() + 1]
         starts, stops, ends = bounds[:-1] + _HEADER.size, bounds[1:] - 4, bounds[1:] + base
-        records = example_bulk.slices(data, starts, stops)
-        sound = _masked(np.fromiter(map(crc32c, records), np.uint32, len(records))) == words[stops]
         source.advance(int(bounds[-1]))
-        items: list[Any] | None = records if sound.all() else None
-        if items and self._features is not None:
-            many = len(records) >= _FEWEST_IN_BULK
-            items = example_bulk.parse(data, starts, stops, self._features) if many else None
+        features, sound = self._features, _all_sound(data, starts, stops)
+        items: list[Any] | None = None
+        if sound and features is not None and len(starts) >= _FEWEST_IN_BULK:
+            items = example_bulk.parse(data, starts, stops, features)
+        elif sound and features is None:
+            items = example_bulk.slices(data, starts, stops)
         if items:
             yield Records(items, ends)
-        else:
-            each = map(self._item, records, (bounds + base).tolist(), sound.tolist())
-            yield from sift(list(each), ends)
+            return
+        records = example_bulk.slices(data, starts, stops)
+        each = _masked(np.fromiter(map(crc32c, records), np.uint32, len(records))) == words[stops]
+        yield from sift(
+            list(map(self._item, records, (bounds + base).tolist(), each.tolist())), ends
+        )
+
+
+def _all_sound(data: bytes, starts: Any, stops: Any) -> bool:
+    """Checks every record's CRC in one call, several times quicker than a call for each.
+
+    A CRC register returns to zero when it is fed its own value. So in a copy, each footer becomes
+    that value and each header the bytes that lead from zero to the initial one.
+    """
+    if not len(stops):
+        return False
+    copy = np.frombuffer(data, np.uint8, int(stops[-1]) + 4).copy()
+    words = np.ndarray(len(copy) - 3, "<u4", copy, strides=(1,))
+    rotated = words[stops] - np.uint32(_MASK_DELTA)
+    words[stops] = ~((rotated << 15) | (rotated >> 17))
+    words[starts - 12], words[starts - 8], words[starts - 4] = 0, 0, _TO_INITIAL
+    return bool(extend(_ONES, copy.tobytes()) == _ONES)
 
 
 def _edges(view: memoryview) -> list[int]:

@@ -18,6 +18,7 @@ Path = tuple[Any, ...]
 
 _PYTHON_DTYPES = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 _PYTHON_NUMBERS = frozenset(_PYTHON_DTYPES)
+_PLAIN_LEAVES = _PYTHON_NUMBERS | {str, bytes, list, np.ndarray}
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
 _EXACT_IN_FLOAT = 1 << 53
 
@@ -32,7 +33,7 @@ def _combine(
 ) -> Any:
     """Follow the first element's structure, and give each column of leaves to `leaf`."""
     kinds, first = set(map(type, items)), items[0]
-    parts = None if type(first) in _PYTHON_DTYPES else branches(first)
+    parts = None if type(first) in _PLAIN_LEAVES else branches(first)
     if parts is None:
         return leaf(items, kinds, path)
     columns: Any = None
@@ -41,7 +42,8 @@ def _combine(
             columns = map(list, zip(*items, strict=True))
         elif type(first) is dict:
             try:
-                columns = [list(map(itemgetter(key), items)) for key in first]
+                rows = map(itemgetter(*first), items) if len(first) > 1 else None
+                columns = rows and list(map(list, zip(*rows, strict=True)))
             except KeyError:
                 columns = None
     if columns is None:

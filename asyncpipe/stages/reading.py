@@ -33,9 +33,6 @@ Blocks = AsyncGenerator[bytes, None]
 
 # What is parsed in one turn of the loop.
 MOST_BYTES = 512 << 10
-MOST_RECORDS = (
-    1024  # More objects than this fall out of the processor's cache before they are used.
-)
 _FIRST_BYTES = 64 << 10
 _FEWEST_BYTES = 4 << 10
 
@@ -173,8 +170,9 @@ class _Feed:
 
     async def show(self, source: Source, records: int) -> bool:
         """False after stop(). `records` is how many the last view gave."""
-        if 2 * self._shown >= self._turn_bytes or records > MOST_RECORDS:
-            fitting = self._shown * MOST_RECORDS // max(1, records)
+        most = self._format.most_records
+        if 2 * self._shown >= self._turn_bytes or records > most:
+            fitting = self._shown * most // max(1, records)
             self._turn_bytes = min(MOST_BYTES, max(_FEWEST_BYTES, fitting))
             self._context.meter.notes[_Feed] = self._turn_bytes
         if not self._rest and self._context.stop.requested:
