@@ -106,6 +106,8 @@ class Service(Generic[T]):
             gate = Gate(partial(_width, functions), partial(_depth, functions), self._lines[-1])
             engine.shared.bound[batch.groups] = gate
         self._loop = asyncio.get_running_loop()
+        self._answered: asyncio.Future[Any] = self._loop.create_future()
+        self._answered.set_result(None)
         engine.start(self._loop)
         self._engine, self._crash, self._accepting = engine, None, True
         self._replies = asyncio.create_task(self._reply(engine), name="asyncpipe")
@@ -164,6 +166,7 @@ class Service(Generic[T]):
         finally:
             self._counts[outcome] += 1
             self._pending.discard(request)
+            request.reply = self._answered  # An idle stage may keep the ticket, but not the result.
             if timer is not None:
                 timer.cancel()
             if not self._accepting:

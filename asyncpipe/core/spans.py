@@ -56,7 +56,7 @@ async def spans(stream: Stream, start: int, state: State) -> Spans:
             stop = start + len(items)
             yield Span(items, tickets, start, stop, partial(state_at, start, previous, last, after))
             previous, last, start = after, len(items) - 1, stop
-            del items
+            del items, tickets
 
 
 def state_at(start: int, previous: After, last: int, after: After, position: int) -> State:
