@@ -74,12 +74,14 @@ class Entrant:
         self._listen()
 
     def step(self):
+        os.killpg(self._process.pid, signal.SIGCONT)
         self._turns.send(b".")
         self._listen()
 
     def _listen(self):
         try:
             if self._turns.recv(1):
+                os.killpg(self._process.pid, signal.SIGSTOP)  # Or it could fill its buffers.
                 return
             ending = f"exit status {self._process.wait(_PATIENCE_SECONDS)}"
         except (TimeoutError, subprocess.TimeoutExpired):

@@ -60,7 +60,7 @@ class Storage:
     cache_dir: str | os.PathLike[str] | None = None
     cache_size: int = 10 << 30
     revalidate: bool = True
-    parallel_ranges: int = 24
+    parallel_ranges: int = 32
     max_object_size: int = 256 << 20
     options: Mapping[str, Any] | None = field(default=None, repr=False)
 

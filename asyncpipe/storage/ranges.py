@@ -11,7 +11,7 @@ from asyncpipe.storage.download import Cursor, Download
 
 PART = 4 << 20
 _MOST_PARTS = 8  # For one file.
-_PATIENCE = 0.02  # Seconds of waiting for the first connection before it is judged.
+_PATIENCE = 0.01  # Seconds of waiting for the first connection before it is judged.
 _FAST = 400e6  # Bytes a second past which the loop, not the connection, sets the pace.
 
 
