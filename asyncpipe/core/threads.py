@@ -3,6 +3,7 @@
 `ThreadPoolExecutor` will not do, because a call that blocks there holds up the interpreter's exit.
 """
 
+import _thread
 import asyncio
 import atexit
 import contextlib
@@ -23,6 +24,7 @@ T = TypeVar("T")
 IDLE_SECONDS = 10.0
 _Inbox = queue.SimpleQueue[Callable[[], None]]
 _EXIT_SECONDS = 1.0
+_CROWD = 8
 _idle: list[_Inbox] = []
 _busy: set[_Inbox] = set()
 
@@ -45,7 +47,13 @@ def start(work: Callable[[], None]) -> None:
         inbox = _idle.pop()
     except IndexError:
         inbox = queue.SimpleQueue()
-        threading.Thread(target=_serve, args=(inbox,), name="asyncpipe-worker", daemon=True).start()
+        thread = threading.Thread(
+            target=_serve, args=(inbox,), name="asyncpipe-worker", daemon=True
+        )
+        if len(_busy) < _CROWD:
+            thread.start()
+        else:  # start() waits until the thread has run, which in a crowd would stall the loop.
+            _thread.start_new_thread(thread.start, ())
     _busy.add(inbox)
     inbox.put(work)
 

@@ -47,7 +47,7 @@ def loader_tuned(n):
     return peers.data_loader(make_image, range(n), tuned=True)
 
 
-@row.peer("Grain", needs="grain", share=1 / 6)
+@row.peer("Grain", needs="grain", share=1 / 16)  # Its buffers would soon fill the memory.
 def grain_usual(n):
     return peers.grain_workers(make_image, n)
 
