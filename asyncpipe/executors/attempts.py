@@ -154,7 +154,7 @@ async def call_on(
                     raise too_slow(timeout)
             await finished.wait(left)
     finally:
-        list(job.todo)
+        list(job.rest)
         ended.clear()
     if not job.results:  # Its worker was lost before the call.
         return await call_on(runner, fn, item, timeout)

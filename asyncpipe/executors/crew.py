@@ -23,11 +23,11 @@ class Crew:
         """`fn` of each index below `count`. An error is raised once no part is running."""
         results: list[Any] = [None] * count
         errors: list[BaseException] = []
-        todo, finished, done = iter(range(count)), itertools.count(1), threading.Event()
+        rest, finished, done = iter(range(count)), itertools.count(1), threading.Event()
 
         def work() -> None:
             with self._places:
-                for index in todo:
+                for index in rest:
                     try:
                         if self._closed:
                             raise CancelledError

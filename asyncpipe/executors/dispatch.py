@@ -329,7 +329,7 @@ class Dispatcher:
         for job in reversed(self._running):
             late = job.began and now - job.began > overdue
             if (late or not job.began) and type(job.fn) is not _Premade:
-                self._requeue(job, job.size - len(list(job.todo)))
+                self._requeue(job, job.size - len(list(job.rest)))
 
     def _cut_slow_jobs(self) -> None:
         self._watchdog = None
@@ -352,7 +352,7 @@ class Dispatcher:
         """Forget all work and any failure, and expect the next input at `position`."""
         self._wave.broken_by = self
         for job in self._running:
-            list(job.todo)
+            list(job.rest)
         self._wave, self._next, self._failed_at = Wave(), position, _NEVER
         self._waiting, self._running, self._done = [], {}, {}
         self._waiting_count = self._running_count = self._done_count = self._done_bytes = 0

@@ -124,7 +124,7 @@ class _Call:
         try:
             key, data = self._shipper.pack(job.fn)
             if self.items is None:
-                self.items = list(job.todo) if job.begin() else []
+                self.items = list(job.rest) if job.begin() else []
             if self._inputs is None:
                 self._inputs = dumps((self.items, job.budget, job.tolerant, self._salt))
         except Exception as fault:

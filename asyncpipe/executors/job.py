@@ -37,16 +37,31 @@ class Wave:
 
 
 class Job:
-    """Workers take inputs from `todo` and append to `results`, in order, and then call `finish`.
+    """Workers take inputs from `rest` and append to `results`, in order, and then call `finish`.
 
-    The loop may empty `todo` at any moment to take inputs back, and may read `results` early.
-    A runner that sends inputs elsewhere claims them first, with `list(job.todo)`. Inputs left
+    The loop may empty `rest` at any moment to take inputs back, and may read `results` early.
+    A runner that sends inputs elsewhere claims them first, with `list(job.rest)`. Inputs left
     without a result are handed out again.
     """
 
     __slots__ = (
-        "abandoned", "began", "budget", "collected", "cpu_seconds", "failed", "finish", "fn",
-        "items", "results", "seconds", "size", "start", "todo", "tolerant", "wanted", "wave",
+        "abandoned",
+        "began",
+        "budget",
+        "collected",
+        "cpu_seconds",
+        "failed",
+        "finish",
+        "fn",
+        "items",
+        "rest",
+        "results",
+        "seconds",
+        "size",
+        "start",
+        "tolerant",
+        "wanted",
+        "wave",
     )  # fmt: skip
 
     def __init__(
@@ -70,7 +85,7 @@ class Job:
         self.wave = wave or Wave()
         self.wanted = wanted
         self.size = len(items)  # Less what was taken back.
-        self.todo = iter(items)
+        self.rest = iter(items)
         self.results: list[Any] = []
         self.collected = 0
         self.failed = self.abandoned = False
@@ -99,11 +114,11 @@ class Job:
     def run(self) -> None:
         if not self.begin():
             return
-        fn, todo, results, stride = self.fn, self.todo, self.results, self._stride()
+        fn, rest, results, stride = self.fn, self.rest, self.results, self._stride()
         cpu = thread_time()
         while True:
             try:
-                for item in islice(todo, stride):
+                for item in islice(rest, stride):
                     results.append(fn(item))
             except BaseException as error:
                 if not self.fail(error):
@@ -116,10 +131,10 @@ class Job:
     async def run_async(self) -> None:
         if not self.begin():
             return
-        fn, todo, results, stride = self.fn, self.todo, self.results, self._stride()
+        fn, rest, results, stride = self.fn, self.rest, self.results, self._stride()
         while True:
             try:
-                for item in islice(todo, stride):
+                for item in islice(rest, stride):
                     results.append(await fn(item))
             except BaseException as error:
                 if is_our_cancel(error):
@@ -135,7 +150,7 @@ class Job:
         return min(_MOST_BETWEEN_CLOCKS, len(self.items) // 8 + 1)
 
     def _is_over(self) -> bool:
-        if not length_hint(self.todo):
+        if not length_hint(self.rest):
             return True
         if late := perf_counter() > self.began + _OVERRUN * self.budget:
             self.break_wave()

@@ -112,7 +112,7 @@ class ThreadRunner(Runner):
             with self._around():
                 job.run()
         except Exception as error:
-            if list(job.todo):  # Entering `around` failed, and the inputs were not taken back.
+            if list(job.rest):  # Entering `around` failed, and the inputs were not taken back.
                 job.fail(error, fatal=True)
 
     def _should_leave(self) -> bool:

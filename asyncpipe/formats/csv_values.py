@@ -176,10 +176,10 @@ def convert(
     values: list[Any] = []
     errors: dict[int, Exception] = {}
     while len(values) < len(cells):
-        todo = map(cells.__getitem__, range(len(values), len(cells))) if values else cells
+        rest = map(cells.__getitem__, range(len(values), len(cells))) if values else cells
         if quick is not None:
             try:
-                values.extend(map(quick, todo))  # What it has appended stays if it fails.
+                values.extend(map(quick, rest))  # What it has appended stays if it fails.
                 break
             except (ValueError, KeyError):
                 pass

@@ -28,13 +28,13 @@ def model(inputs):
 
 
 async def call_all(service, n, callers, staggered):
-    todo, replies = iter(range(n)), [None] * n
+    rest, replies = iter(range(n)), [None] * n
     turns = np.random.default_rng(0).integers(0, 4 if staggered else 1, n).tolist()
 
     async def caller(number):
         if staggered:
             await asyncio.sleep(_START_SECONDS * number / callers)
-        for request in todo:
+        for request in rest:
             for _ in range(turns[request]):
                 await asyncio.sleep(0)
             replies[request] = await service(request)

@@ -53,10 +53,10 @@ def with_aiostream(n):
 @row.limit("bare worker tasks")
 def bare_workers(n):
     async def one_pass():
-        todo, results = iter(range(n)), [None] * n
+        rest, results = iter(range(n)), [None] * n
 
         async def work():
-            for index in todo:
+            for index in rest:
                 results[index] = await increment(index)
 
         await asyncio.gather(*(work() for _ in range(AT_ONCE)))

@@ -69,7 +69,7 @@ def has_stopped(job: Job) -> bool:
 
 def give_up(job: Job, claimed: list[Any], error: BaseException) -> None:
     """The executor's fault goes to the next input, unless the loop has taken them all back."""
-    if list(job.todo) or len(job.results) < len(claimed):
+    if list(job.rest) or len(job.results) < len(claimed):
         job.fail(error, fatal=True)
 
 

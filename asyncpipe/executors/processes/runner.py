@@ -58,7 +58,7 @@ class ProcessRunner(ThreadRunner):
         items: list[Any] = []
         try:
             lease.child(job.fn)
-            if job.begin() and (items := list(job.todo)):
+            if job.begin() and (items := list(job.rest)):
                 self._carry(job, lease, items)
         except Revoked:
             pass

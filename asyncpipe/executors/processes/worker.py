@@ -133,7 +133,7 @@ class Session:
                 return
             self._active.set()
             if job.began and time.perf_counter() - job.began > max(_WATCH_SECONDS, 4 * job.budget):
-                deque(job.todo, maxlen=0)
+                deque(job.rest, maxlen=0)
                 if len(job.results) > self._reported:
                     self._report(job, Kind.PARTIAL)
 
