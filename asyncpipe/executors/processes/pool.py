@@ -38,10 +38,17 @@ class _Pool:
         if self._is_closed:
             raise WorkerError("the workers have been ended, because the interpreter is exiting")
 
+    def _is_worth_waiting(self, key: str) -> bool:
+        """Whether a worker on its way back would spare starting one, or loading the function."""
+        if not self.idle:
+            return bool(self.recalled)
+        coming = any(child.key == key for child in self.recalled)
+        return coming and not any(child.key == key for child in self.idle)
+
     def take(self, key: str) -> Child:
         with self.changed:
             # The last epoch's workers may be a moment from coming back.
-            self.changed.wait_for(lambda: self.idle or not self.recalled, CALL_GRACE_SECONDS)
+            self.changed.wait_for(lambda: not self._is_worth_waiting(key), CALL_GRACE_SECONDS)
             self.check_open()
             if self.idle:
                 child = max(self.idle, key=lambda child: (child.key == key, self.idle[child]))
