@@ -17,3 +17,8 @@ def conformance():
     if not folder:
         pytest.skip("set ASYNCPIPE_CONFORMANCE to the folder of conformance files")
     return Path(folder)
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Bytes can hold a timestamp, as gzip's do, and parallel workers must agree on every id."""
+    return argname if isinstance(val, bytes) else None
