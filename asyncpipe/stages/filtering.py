@@ -1,6 +1,7 @@
 """Maps whose function does not give the output itself: `filter`, `take_while`, `random_map`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import compress, count, repeat
 from operator import truth
@@ -29,13 +30,12 @@ class Filter(Map):
         self.length = None
 
     def vet(self, results: list[Any], failed: bool) -> bool:
-        try:
-            if not failed:
-                if not are_flags(results):
-                    results[:] = map(truth, results)
+        if not failed:
+            if are_flags(results):
                 return False
-        except Exception:
-            pass
+            with suppress(Exception):  # The slow way below finds which result raised.
+                results[:] = map(truth, results)
+                return False
         results[:] = map(_truth, results)
         return True
 

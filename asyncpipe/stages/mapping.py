@@ -261,9 +261,7 @@ class _Running:
         for start, inputs, results, failed, _ in outcomes:
             positions: Sequence[int] = range(start, start + len(results))
             runs.append((start, start + len(results)))
-            if node.selects:
-                failed = node.vet(results, failed)
-            if failed:
+            if node.vet(results, failed):
                 good, error = await self._route_failures(start, inputs, results)
                 positions = [start + index for index in good]
                 inputs, results = [inputs[i] for i in good], [results[i] for i in good]
