@@ -29,7 +29,9 @@ __all__ = ["Loader"]
 
 _FAILED, _ENDED, _READY = range(3)
 _END = object()
-_ballot_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# Held weakly, so that destroy_process_group() joins the group's threads. One that is still letting
+# go of a tensor when the interpreter exits aborts the process.
+_ballot_groups: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 logger = logging.getLogger("asyncpipe")
 
@@ -186,9 +188,9 @@ class _Ballot:
     """One small collective a step, in a CPU group of its own, so that it waits for no GPU."""
 
     def __init__(self, group: Any) -> None:
-        if group is None and (group := _ballot_groups.get(dist.group.WORLD)) is None:
-            group = _ballot_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
-        self._group = group
+        if group is None and dist.group.WORLD not in _ballot_groups:
+            _ballot_groups[dist.group.WORLD] = weakref.ref(dist.new_group(backend="gloo"))
+        self._group = _ballot_groups[dist.group.WORLD] if group is None else lambda: group
 
     def cast(self, status: int, epoch: int) -> tuple[int, int, int]:
         """The worst status of any rank, a rank that has it, and the best status."""
@@ -196,7 +198,7 @@ class _Ballot:
         votes = torch.tensor(
             [status * ranks + dist.get_rank(), -status, epoch, -epoch], device="cpu"
         )
-        dist.all_reduce(votes, dist.ReduceOp.MIN, self._group)
+        dist.all_reduce(votes, dist.ReduceOp.MIN, self._group())
         lowest, best, earliest, latest = votes.tolist()
         worst, rank = divmod(lowest, ranks)
         if worst != _FAILED and earliest != -latest:

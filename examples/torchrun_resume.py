@@ -21,6 +21,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+# PyTorch would import this on its own after init_process_group, and so keep the group for ever.
+# Its threads would then outlive destroy_process_group, and now and then abort the exit.
+import torch.distributed.nn
+
 import asyncpipe as ap
 from asyncpipe.torch import Loader
 
@@ -48,7 +52,6 @@ def jitter(row, rng):
 
 
 def train(folder, kill_at):
-    dist.init_process_group("gloo")
     rank, ranks = dist.get_rank(), dist.get_world_size()
     training = Loader(
         ap.list_files(f"{folder}/train-*.jsonl")
@@ -98,7 +101,6 @@ def train(folder, kill_at):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     validate(model, validation)
-    dist.destroy_process_group()
 
 
 def gathered(value):
@@ -156,7 +158,9 @@ if __name__ == "__main__":
     parser.add_argument("--kill-at", type=int, help="the step after which the last rank dies")
     options = parser.parse_args()
     if "RANK" in os.environ:
+        dist.init_process_group("gloo")
         train(options.folder, options.kill_at)
+        dist.destroy_process_group()
     else:
         with tempfile.TemporaryDirectory() as temporary:
             demonstrate(options.folder or Path(temporary))

@@ -153,6 +153,15 @@ def test_two_ranks_with_uneven_data(tmp_path):
     assert "stops on all ranks after 2 steps, because rank 1 has run out" in job.stderr
 
 
+def test_the_torchrun_example_leaves_no_thread_that_could_abort_its_exit(tmp_path):
+    example = runpy.run_path(str(EXAMPLE))
+    example["write_data"](tmp_path)
+    checker = Path(__file__).with_name("gloo_threads.py")
+    job = example["torchrun"](checker, EXAMPLE, tmp_path, capture_output=True, text=True)
+    assert job.returncode == 0, job.stderr
+    assert job.stdout.count("no gloo thread is left") == 2
+
+
 @pytest.mark.timeout(300)
 def test_the_torchrun_example_is_killed_resumes_and_validates_once(tmp_path):
     job = subprocess.run([sys.executable, EXAMPLE, tmp_path], capture_output=True, text=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from gloo_threads import gloo_threads
 
 import asyncpipe as ap
 from asyncpipe.torch import Loader
@@ -12,6 +13,7 @@ from asyncpipe.torch import Loader
 folder = Path(sys.argv[1])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
+of_the_default_group = gloo_threads()
 five = ap.range(5).shard(2, rank)
 
 with pytest.raises(ValueError, match="uneven='stop' for training"):
@@ -42,5 +44,13 @@ stopping.set_epoch(5 + rank)
 with pytest.raises(ap.PipelineError, match="different epochs, 5 and 6"):
     list(stopping)
 
+# The Loader's group ends with destroy_process_group, even if PyTorch keeps the default one.
+world = dist.group.WORLD
+stopping.set_epoch(0)
+unfinished = iter(stopping)
+next(unfinished)
+dist.barrier()
 dist.destroy_process_group()
+assert gloo_threads() <= of_the_default_group
+del world
 (folder / f"passed-{rank}").touch()
