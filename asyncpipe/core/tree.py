@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 
@@ -40,6 +41,16 @@ def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
     if parts is None:
         return fn(value)
     return rebuild(value, [map_leaves(fn, part) for part in parts.values()])
+
+
+def combine_leaves(make: Callable[[Any], Callable[[Any], Any]], value: Any) -> Callable[[Any], Any]:
+    """`lambda x: map_leaves(lambda leaf: make(leaf)(x), value)`, with the walk done only once."""
+    parts = branches(value)
+    if parts is None:
+        return make(value)
+    functions = [combine_leaves(make, part) for part in parts.values()]
+    build: Any = tuple if type(value) is tuple else partial(rebuild, value)
+    return lambda argument: build([function(argument) for function in functions])
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ElementError
-from asyncpipe.core.tree import leaves, map_leaves
-from asyncpipe.stages.collating import collate, split
+from asyncpipe.core.tree import combine_leaves, leaves, map_leaves
+from asyncpipe.stages.collating import Allocate, collate, split
 from asyncpipe.stages.indexed import Indexed, View
 
 if TYPE_CHECKING:
@@ -39,25 +39,29 @@ class FromArrays(Indexed):
         self.element_bytes = sum(c.nbytes for c in columns.values()) // (self._rows or 1) + 1
         self.on_disk = any(isinstance(column, np.memmap) for column in columns.values())
         if all(column.dtype.kind not in "OSUT" for column in columns.values()):
-            self.gather = self._gather
+            self.gatherer = self._gatherer
 
     async def view(self, context: Context) -> View:
         slow = self.on_disk or self.element_bytes > _LARGE_ROW
-        return View(self._rows, self._take, element_bytes=self.element_bytes, slow=slow)
+        gather = self._gatherer(np.empty)
+        return View(
+            self._rows, lambda at: split(gather(at)), element_bytes=self.element_bytes, slow=slow
+        )
 
-    def _gather(self, indices: Indices, allocate: Callable[..., Any]) -> Any:
-        def gather(column: Any) -> Any:
-            if not column.flags.c_contiguous:  # take() would first copy the whole column.
-                return np.asarray(column[indices])
-            if len(indices) * self.element_bytes < _LARGE_BATCH and not self.on_disk:
-                return column.take(indices, 0)
-            out = allocate((len(indices), *column.shape[1:]), column.dtype)
-            return np.asarray(column).take(indices, 0, out, "clip")
+    def _gatherer(self, allocate: Allocate) -> Callable[[Indices], Any]:
+        few = 0 if self.on_disk else _LARGE_BATCH // self.element_bytes
 
-        return map_leaves(gather, self._tree)
+        def of_column(column: Any) -> Callable[[Indices], Any]:
+            def gather(indices: Indices) -> Any:
+                if len(indices) < few:
+                    return column.take(indices, 0)
+                out = allocate((len(indices), *column.shape[1:]), column.dtype)
+                return np.asarray(column).take(indices, 0, out, "clip")
 
-    def _take(self, indices: Indices) -> list[Any]:
-        return split(self._gather(indices, np.empty))
+            # Of any other column, take() would first copy the whole.
+            return gather if column.flags.c_contiguous else lambda at: np.asarray(column[at])
+
+        return combine_leaves(of_column, self._tree)
 
 
 def is_pandas(value: Any, kind: str) -> bool:

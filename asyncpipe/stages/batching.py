@@ -17,7 +17,7 @@ from asyncpipe.core.errors import ElementError
 from asyncpipe.core.faults import locate
 from asyncpipe.core.memory import weigh
 from asyncpipe.core.node import ENDLESS, Node
-from asyncpipe.core.pace import MOST_ELEMENTS, Pace
+from asyncpipe.core.pace import Pace
 from asyncpipe.core.scope import is_our_cancel
 from asyncpipe.core.spans import Replay, Spans, spans
 from asyncpipe.executors.calls import Calls, around_calls
@@ -31,6 +31,7 @@ from asyncpipe.stages.requests import batch_requests
 
 _LIGHT_BYTES = 1 << 18  # Copying this much takes about as long as a hop to a thread.
 _MOST_COPY_THREADS = 8
+_MOST_INDICES = 1 << 15
 _READ_AHEAD_FOR_TIMEOUT = 1024
 
 
@@ -157,7 +158,7 @@ class IndexGroups(Node):
         meters = [own, *self.origin.meters(own)]
         end = view.length - ((view.length - position) % size if self._drop else 0)
         while position < end and not context.stop.requested:
-            batches = min(pace.next_size(size * view.element_bytes), MOST_ELEMENTS // size + 1)
+            batches = min(pace.next_size(size * view.element_bytes), _MOST_INDICES // size + 1)
             indices = view.indices(position, min(batches * size, end - position))
             for meter in meters:
                 meter.elements += len(indices)
@@ -196,7 +197,8 @@ class Batch(Map):
         if self._ours:
             allocate = context.allocate or context.home.keep(self, ArrayPool).empty
             if isinstance(self.groups, IndexGroups):
-                return partial(_gather, self.groups.origin.gather, allocate)
+                assert self.groups.origin.gatherer is not None
+                return self.groups.origin.gatherer(allocate)
             if self.groups.adopts and context.allocate is None:
                 return partial(collating.collate_in_place, allocate)
             fn = partial(fn, allocate)
@@ -218,7 +220,7 @@ def by_size(
     kind: str, source: Node, size: int, drop: bool, collate: Any, timeout: float | None
 ) -> Batch:
     groups: Groups | IndexGroups
-    if isinstance(source, Indexed) and source.gather and collate is None and timeout is None:
+    if isinstance(source, Indexed) and source.gatherer and collate is None and timeout is None:
         groups = IndexGroups(source, size, drop)
     else:
         groups = Groups(source, partial(BySize, size), drop, timeout)
@@ -249,10 +251,6 @@ def by_cost(
 ) -> Batch:
     groups = Groups(Keyed(source, cost_fn), partial(ByCost, budget), False, timeout)
     return Batch("batch_by_cost", groups, collate, True, budget=budget)
-
-
-def _gather(gather: Any, allocate: collating.Allocate, indices: Any) -> Any:
-    return gather(indices, allocate)
 
 
 def _without_keys(collate: Callable[[list[Any]], Any], pairs: list[tuple[Any, Any]]) -> Any:

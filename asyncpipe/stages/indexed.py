@@ -74,8 +74,8 @@ class Indexed(Node):
     """A source, or a stage that stays indexed if its input is and otherwise runs as `stream`."""
 
     indexed = True
-    # On a source: makes in one step what the default collate makes of the elements at some indices.
-    gather: Callable[[Indices, Callable[..., Any]], Any] | None = None
+    # Given `allocate`, a function from a source's indices to what the default collate would make.
+    gatherer: Callable[[Callable[..., Any]], Callable[[Indices], Any]] | None = None
     element_bytes = 1
     on_disk = False
 
@@ -84,7 +84,7 @@ class Indexed(Node):
         if inputs:
             self.indexed = self.indexed and self.source.indexed
         if inputs and self.indexed and isinstance(self.source, Indexed):
-            self.gather, self.element_bytes = self.source.gather, self.source.element_bytes
+            self.gatherer, self.element_bytes = self.source.gatherer, self.source.element_bytes
             self.on_disk = self.source.on_disk
 
     async def view(self, context: Context) -> View:
