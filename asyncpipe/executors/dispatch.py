@@ -22,6 +22,8 @@ from asyncpipe.executors.runners import Runner
 from asyncpipe.tuning.controller import Tuner, controller_for
 
 _PATIENCE = 5  # A job is cut short after this many times its budget.
+_CALLS_A_JOB = 10
+_MOST_STRETCH = 6.0
 _JOBS_A_WORKER = 4
 _MOST_JOBS_A_WORKER = 64
 _WORTH_ALIGNING = 64 << 10
@@ -90,6 +92,7 @@ class Dispatcher:
         self._coroutines: list[CoroutineType[Any, Any, Any]] = []
         self._jobs_a_worker = _JOBS_A_WORKER
         self._input_bytes = 0
+        self._stretch = 1.0  # Of the runner's time for a job.
         # Later lanes and rounds start from what earlier ones found.
         self._notes = context.meter.notes.setdefault(runner.placement, [1, 0])
         self._fitting, self._result_bytes = self._notes
@@ -106,7 +109,7 @@ class Dispatcher:
         runner, weight = self._runner, self._result_bytes
         # A job is made one batch where that spares a large copy, and does not take too long.
         self._aligned = 1 < runner.batch <= _PATIENCE * self._fitting and weight > _WORTH_ALIGNING
-        self._budget = runner.job_seconds * (_PATIENCE if self._aligned else 1)
+        self._budget = runner.job_seconds * (_PATIENCE if self._aligned else self._stretch)
         size = min(self._fitting, runner.largest_job, MOST_BYTES // (weight + 1))
         if self._buffer_size is not None:
             self.job_size = min(size, self._buffer_size // (2 * runner.limit)) or 1
@@ -243,7 +246,12 @@ class Dispatcher:
         pressure = job.seconds / self._runner.limit
         self._meter.busy_seconds += pressure
         self._meter.cpu_seconds += job.cpu_seconds
-        self._fitting = resize(self._fitting, count, job.seconds, self._runner.job_seconds)
+        budget = self._runner.job_seconds
+        if self._placement == "thread" and self._runner.limit > 1 and self.wanted is None:
+            # Threads that fill the cores pay for each hop in full, so they get several calls a job.
+            computing = _CALLS_A_JOB * job.cpu_seconds / (max(count, 1) * budget)
+            self._stretch = min(max(1.0, computing), _MOST_STRETCH)
+        self._fitting = resize(self._fitting, count, job.seconds, budget * self._stretch)
         self._notes[:] = self._fitting, self._result_bytes
         if self._tuner is not None:
             limit = self._tuner.record(job.began, perf_counter(), count, pressure)

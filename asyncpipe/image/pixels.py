@@ -162,7 +162,9 @@ def _gaussian(shrink: float, averaged: bool) -> tuple[int, float]:
     variance = (shrink * shrink - 1) / 6 - averaged / 12
     if variance < 0.02:
         return 1, 1.0
-    if variance <= 0.5:  # Three taps have less variance than their sigma says, so solve for it.
+    if variance <= 2 / 3:
+        variance = min(variance, 0.5)  # That is 1-2-1. Any flatter, and the finest detail leaks.
+        # Three taps have less variance than their sigma says, so solve for it.
         return 3, math.sqrt(-0.5 / math.log(variance / (2 - 2 * variance)))
     sigma = math.sqrt(variance)
     return 2 * math.ceil(2 * sigma) + 1, sigma
