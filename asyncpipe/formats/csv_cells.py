@@ -70,15 +70,16 @@ def split(data: bytes, dialect: Dialect, final: bool) -> Table:
     is_separator, is_quote = found == delimiter, found == _QUOTE
     lines, drops, misquoted = np.arange(1, np.count_nonzero(is_break) + 1), [], _NONE
     if is_quote.any():
-        quotes, spaces, misquoted = _quotes(data, codes, places[is_quote], delimiter, final)
+        quotes = places.compress(is_quote)  # Several times quicker than places[is_quote].
+        quotes, spaces, misquoted = _quotes(data, codes, quotes, delimiter, final)
         if len(quotes) < np.count_nonzero(is_quote):
             is_quote = np.isin(places, quotes)
         outside = ~np.logical_xor.accumulate(is_quote)
-        lines = lines[outside[is_break]]
+        lines = lines.compress(outside.compress(is_break))
         for mask in (is_break, is_return, is_separator):
             mask &= outside
         opening = quotes[::2]
-        drops = [quotes[1::2], opening[codes.take(opening - 1) != _QUOTE], spaces]
+        drops = [quotes[1::2], opening.compress(codes.take(opening - 1) != _QUOTE), spaces]
     breaks, separators = places.compress(is_break), places.compress(is_separator)
     drops.append(places.compress(is_return))
     if not breaks.size:
@@ -88,7 +89,7 @@ def split(data: bytes, dialect: Dialect, final: bool) -> Table:
         drops.append(gaps)
         gaps = gaps + 1
     ends, before = breaks + 1, separators.searchsorted(breaks)
-    widths = np.diff(before, prepend=0) + 1
+    widths = before - np.concatenate(((0,), before[:-1])) + 1
     cells, undecodable = _cells(data, [separators[: before[-1]], breaks], drops, int(ends[-1]))
     flaws = dict.fromkeys(_blank_rows(data, codes, ends, delimiter), Flaw.BLANK)
     if misquoted.size or undecodable:

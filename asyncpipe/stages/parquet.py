@@ -17,7 +17,6 @@ from asyncpipe.core.errors import StorageError
 from asyncpipe.core.faults import OnError
 from asyncpipe.core.threads import off_loop
 from asyncpipe.formats import parquet
-from asyncpipe.formats.base import MOST_RECORDS
 from asyncpipe.formats.parquet import DAMAGE, Decoder, Pieces, RowGroup
 from asyncpipe.stages.reading import MOST_BYTES, FileNode
 from asyncpipe.storage.config import File
@@ -30,6 +29,7 @@ _GROUPS_AHEAD = 4
 _BYTES_AHEAD = 128 << 20
 _RANGES_AT_ONCE = 16
 _MOST_CELLS = 1 << 15
+_MOST_ROWS = 512  # In one turn, so that they are used while still in the CPU's cache.
 
 
 class _Batch(NamedTuple):
@@ -114,7 +114,7 @@ class ReadParquet(FileNode):
             raise table
         rows, size = len(table), self._batch_size or 1
         fitting = min(MOST_BYTES * rows // max(1, table.nbytes), _MOST_CELLS // table.num_columns)
-        step = max(1, min(fitting, MOST_RECORDS) // size) * size
+        step = max(1, min(fitting, _MOST_ROWS) // size) * size
         for at in range(0, rows, step):
             part = table.slice(at, step)
             stop = start + at + len(part)
