@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from asyncpipe.core.chunk import State, Stream
+from asyncpipe.core.chunk import Chunk, State, Stream
 from asyncpipe.core.randomness import Dice
 
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ class Node:
     transparent = False  # Changes neither the elements' order nor the state.
     inner = False  # A part of the stage that follows it, sharing that stage's name and meter.
     bounded = False  # The user capped its read-ahead, so the run adds none.
+    may_be_small = False  # `read_whole` is worth a try.
     dice: Dice | None = None
     learned = 0  # The concurrency that the autotuner last settled on; only a hint.
     content: tuple[Any, ...] = ()  # Functions and data that decide the output, for a disk cache.
@@ -83,6 +84,10 @@ class Node:
     def run(self, context: Context, state: State) -> Stream:
         """The stage's async generator: from the start if `state` is None, else just past it."""
         raise NotImplementedError
+
+    def read_whole(self, context: Context) -> list[Chunk] | None:
+        """On a thread: all that `run` would give, or None unless that is little and sound."""
+        return None
 
     def bind(self) -> Any:
         """Runs on the consumer's thread as a run starts; `context.shared.bound` has the result."""

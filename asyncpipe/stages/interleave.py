@@ -23,8 +23,17 @@ from asyncpipe.core.node import Node
 from asyncpipe.core.pace import MOST_BYTES
 from asyncpipe.core.scope import Signal, is_our_cancel
 from asyncpipe.core.spans import Mark, Replay, bookmark
+from asyncpipe.core.threads import off_loop
 from asyncpipe.executors.calls import Calls, Placement
-from asyncpipe.stages.lanes import Lane, Laned, is_in_memory, rest_of
+from asyncpipe.stages.lanes import (
+    Lane,
+    Laned,
+    Whole,
+    is_in_memory,
+    may_be_small,
+    read_small_lanes,
+    rest_of,
+)
 from asyncpipe.stages.mapping import Map, function_name
 from asyncpipe.tuning.controller import Controller, Tuner
 
@@ -194,9 +203,12 @@ class _Lanes:
         try:
             async with aclosing(self._replay.spans) as spans:
                 async for span in spans:
+                    results = span.items
+                    if span.start >= newest and not stop.requested and may_be_small(results[0]):
+                        results = await off_loop(read_small_lanes, results, self._context)
                     # Small lists cost nothing to have open, and spare the stage a wait for each.
-                    lists = min(_CALLS_AHEAD, MOST_BYTES * len(span.items) // weigh_all(span.items))
-                    for position, result in enumerate(span.items, span.start):
+                    lists = min(_CALLS_AHEAD, MOST_BYTES * len(results) // weigh_all(results))
+                    for position, result in enumerate(results, span.start):
                         mark = Mark(position, span.at)
                         if position < newest:
                             if position in self._saved:
@@ -205,10 +217,10 @@ class _Lanes:
                             self.newest = Mark(position + 1, span.at)
                             self._is_restored = position + 1 == newest
                         else:
-                            spare = lists if is_in_memory(result) else 0
-                            while len(self._open) >= self._capacity + spare:
+                            read = type(result) is Whole or is_in_memory(result)
+                            while len(self._open) >= self._capacity + read * lists:
                                 await self._closed_one.wait()
-                            if stop.requested and not is_in_memory(result):
+                            if stop.requested and not read:
                                 return
                             self.upcoming.append(self._start(mark, result, None))
                         self._arrived.wake()
@@ -222,7 +234,9 @@ class _Lanes:
 
     def _start(self, mark: Mark, result: Any, state: State) -> _Open:
         lane = _Open(mark, state)
-        if is_in_memory(result):
+        if type(result) is Whole:
+            lane.load(result.opened(self._context))
+        elif is_in_memory(result):
             lane.load(rest_of(result, state))
         else:
             context = self._node.lane_context(self._context, mark.position)
@@ -258,6 +272,8 @@ class _Cycle:
                 lane = slots[self._slot] = slots[self._slot] or lanes.admit()
                 if lane is not None:
                     more = bool(lane.available) or lanes.refill(lane)
+                    if more and len(slots) == 1:
+                        return self._take_all(lane)
                     if more is not False:
                         return self._take_rounds() if more else None
                     slots[self._slot] = None
@@ -282,6 +298,11 @@ class _Cycle:
             if more is False:
                 slots[index], idle = None, 0
         return None
+
+    def _take_all(self, only: _Open) -> Chunk:
+        after, count = self._after([0], self._block, self._used), only.available
+        self._used = (self._used + count - 1) % self._block + 1
+        return Chunk(only.take(count), after)
 
     def _take_rounds(self) -> Chunk:
         slots, block, used = self._slots, self._block, self._used

@@ -2,15 +2,17 @@
 
 import zlib
 from collections.abc import AsyncIterable, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncpipe.core.chunk import Chunk, State, Stream, counted, refused, tagged
+from asyncpipe.core.chunk import Chunk, State, Stream, counted, join, refused, tagged
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ElementError, StateError
+from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.meter import LANE
 from asyncpipe.core.node import Node, Plan
 from asyncpipe.core.randomness import Dice, derive
@@ -20,6 +22,8 @@ from asyncpipe.stages.iterating import too_short
 from asyncpipe.stages.sharding import needs_epoch, refuse_disagreement
 
 _LONGEST_AT_ONCE = 1 << 16
+_BYTES_IN_ONE_GO = 2 << 20
+_SECONDS_IN_ONE_GO = 0.02
 
 
 class Laned(Node):
@@ -96,9 +100,7 @@ class Lane(Node):
             return
         if isinstance(result, Plan):
             node = result._node
-            problem = _check(node, context)
-            context.meter.lossy |= bool(node.traits.lossy)
-            stages = zlib.crc32("".join(node.signature()).encode())
+            problem, stages = _check(node, context), _hash_of_stages(node)
             if state is not None and (isinstance(state, int) or state[0] != stages):
                 raise _other_lane()
             stream = context.open(node, state and state[1], LANE, lane=True)
@@ -119,9 +121,55 @@ class Lane(Node):
                 del items
 
 
+class Whole(NamedTuple):
+    """A small lane that was read in one go, which spares it a task and a buffer."""
+
+    name: str
+    kind: str
+    chunk: Chunk
+    seconds: float
+
+    def opened(self, context: Context) -> Chunk:
+        meter = context.meter.child(LANE, self.name, self.kind)
+        meter.elements += len(self.chunk.items)
+        meter.pull_clock += self.seconds
+        meter.failures_in_a_row = 0
+        return self.chunk
+
+
+def may_be_small(result: Any) -> bool:
+    return isinstance(result, Plan) and result._node.may_be_small
+
+
+def read_small_lanes(results: list[Any], context: Context) -> list[Any]:
+    """On a thread. The rest of the lanes are left to be opened as usual, and concurrently.
+
+    So is one that fails here, which then fails again in its turn and is reported as any other.
+    """
+    lanes, room = results.copy(), min(_BYTES_IN_ONE_GO, context.shared.budget.limit // 16)
+    now = perf_counter()
+    deadline = now + _SECONDS_IN_ONE_GO
+    for index, result in enumerate(results):
+        with suppress(Exception):
+            node = result._node if may_be_small(result) else None
+            if node and not _check(node, context) and (chunks := node.read_whole(context)):
+                items, after, _ = join(chunks)
+                chunk = Chunk(items, partial(tagged, _hash_of_stages(node), after))
+                lanes[index] = Whole(node.name, node.kind, chunk, perf_counter() - now)
+                room -= weigh_all(items)
+        if room < 0 or (now := perf_counter()) > deadline:
+            break
+    return lanes
+
+
+def _hash_of_stages(node: Node) -> int:
+    return zlib.crc32("".join(node.signature()).encode())
+
+
 def _check(node: Node, context: Context) -> str:
     """Apply the rules that could not be checked before the lane existed; why it has no state."""
     traits, lineage = node.traits, context.lineage
+    context.meter.lossy |= bool(traits.lossy)
     if traits.device is not None:
         raise ArgumentError("a lane cannot use the GPU: move that stage after the one with lanes")
     if lineage.before_shard:

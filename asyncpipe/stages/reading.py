@@ -5,7 +5,7 @@ skipped]`. Offsets count inflated bytes, so a compressed file resumes by inflati
 """
 
 import zlib
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from functools import partial
 from itertools import groupby
@@ -26,7 +26,8 @@ from asyncpipe.formats.text import transcoder
 from asyncpipe.stages.files import ListFiles
 from asyncpipe.stages.interleave import Interleave
 from asyncpipe.stages.slicing import Enumerate
-from asyncpipe.storage.config import File, identity, shown
+from asyncpipe.storage import local
+from asyncpipe.storage.config import File, identity, is_local, shown
 from asyncpipe.storage.reader import OpenFile, open_file
 
 Blocks = AsyncGenerator[bytes, None]
@@ -91,6 +92,23 @@ class ReadStream(FileNode):
     ) -> None:
         super().__init__(form.kind, file, on_error, **form.settings)
         self._format, self._limit, self.content = form, limit, form.content
+        self.may_be_small = is_local(file) and form.encoding == "utf-8" and not form.content
+
+    def read_whole(self, context: Context) -> list[Chunk] | None:
+        small = local.read_small(self.file, min(_FIRST_BYTES, self._limit))
+        if small is None or self._format.codec(small[0][:HEAD_SIZE]) is not None:
+            return None
+        (rest, version), source, records = small, Source(self._limit), []
+        for output in self._format.parse(source, Position(), shown(self.file)):
+            if output is None:
+                source.view, source.ended, rest = memoryview(rest), not rest, b""
+            elif isinstance(output, Fault):
+                return None
+            else:
+                records.append(output)
+        if context.files_read is not None:
+            context.files_read[self.file] = version
+        return _chunks(records, version, True, 0)
 
     async def run(self, context: Context, state: State) -> Stream:
         version, seeks, offset, line, skipped = state or (None, False, 0, 0, 0)
@@ -107,8 +125,7 @@ class ReadStream(FileNode):
             count = 0
             for kind, run in groupby(outputs, type):
                 if kind is Records:
-                    after = partial(_state, feed.version, feed.seeks, skipped)
-                    chunk = join([Chunk(items, partial(after, *at)) for items, *at in run])
+                    chunk = join(_chunks(run, feed.version, feed.seeks, skipped))
                     count += len(chunk.items)
                     context.meter.failures_in_a_row = 0
                     yield chunk
@@ -146,6 +163,12 @@ def _until_starved(parser: Iterator[Records | Fault | None]) -> Iterator[Records
         yield output
         if output is None:
             return
+
+
+def _chunks(
+    records: Iterable[Records], version: str | None, seeks: bool, skipped: int
+) -> list[Chunk]:
+    return [Chunk(items, partial(_state, version, seeks, skipped, *at)) for items, *at in records]
 
 
 def _state(

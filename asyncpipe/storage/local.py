@@ -75,6 +75,15 @@ def read_whole(location: str, storage: Storage) -> bytes:
     raise too_large(File(location, storage))
 
 
+def read_small(file: File, limit: int) -> tuple[bytes, str] | None:
+    """The bytes and version of a regular file of at most `limit` bytes; None for any other."""
+    status = look_at(file)  # Before opening, which would disturb the writer of a pipe.
+    if not (stat.S_ISREG(status.st_mode) and 0 < status.st_size <= limit):
+        return None
+    data = read_whole(file, file.storage)
+    return (data, version_of(status)) if len(data) == status.st_size else None
+
+
 def read_range(file: str, version: str, start: int, stop: int) -> bytes:
     try:
         with open(path_of(file), "rb") as handle:
