@@ -44,6 +44,7 @@ class Buffer:
         self._depth: int = context.meter.notes.get(Buffer, _FIRST_DEPTH)
         self._notes = context.meter.notes
         self.was_full = False
+        self.bytes_read = 0
         self._hold = Hold(context.shared.budget, context.meter)
         self._taken = Signal()
         context.spawn(self._fill(stream, turn or nullcontext()))
@@ -92,6 +93,7 @@ class Buffer:
                     weight = weigh_all(chunk.items)
                     self._chunks.append((chunk, weight))
                     self._count += len(chunk.items)
+                    self.bytes_read += weight
                     self._hold.set(self._hold.size + weight)
                     self.arrived.wake()
                     del chunk

@@ -39,6 +39,8 @@ from asyncpipe.tuning.controller import Controller, Tuner
 
 _CALLS_AHEAD = 64  # The function may open a file, so it runs only this far ahead.
 _MOST_AHEAD = 256
+_LONG_LANES_AHEAD = 8
+_LONG_LANE_BYTES = 16 << 20
 _STARVED = 0.1
 _ENOUGH_FOR_A_CHUNK = 4096
 _WHOLE = 1 << 62
@@ -194,6 +196,8 @@ class _Lanes:
         self._closed_one.wake()
         if self._tuner is not None and lane.buffer is not None:
             ahead = self._tuner.record(lane.opened_at, perf_counter(), lane.given, self._waited)
+            if lane.buffer.bytes_read > _LONG_LANE_BYTES:  # More would only wait, buffers full.
+                ahead = min(ahead, max(self._node.cycle_length, _LONG_LANES_AHEAD))
             self._limit(self._node.cycle_length + ahead)
             self._node.learned, self._waited = self._tuner.controller.settled, 0.0
         return False
