@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.core.context import Shared
 from tests.support import until, wait_until
 
 
@@ -373,3 +374,19 @@ def test_an_exit_in_a_task_of_the_users_reaches_for_and_spares_later_passes():
         assert process.communicate(timeout=20)[0].strip() == "3 [0, 1]"
     finally:
         process.kill()
+
+
+async def test_tasks_that_each_use_up_a_turn_never_share_a_pass_of_the_loop():
+    shared, events = Shared(1 << 20), []
+
+    async def lane(name):
+        for _ in range(3):
+            await shared.share_loop()
+            events.append(name)
+            shared.turn_ends = 0.0
+
+    lanes = asyncio.gather(*map(lane, "abcd"))
+    while not lanes.done():
+        events.append("|")
+        await asyncio.sleep(0)
+    assert "".join(events).replace("|", " ").split() == list("abcd" * 3)

@@ -43,11 +43,14 @@ class Shared:
         self.bound: dict[Node, Any] = {}
         self.home = Home()
         self.turn_ends = 0.0
+        self._in_line = asyncio.Lock()
 
     async def share_loop(self) -> None:
         """Call once `perf_counter()` has passed `turn_ends`, to let the caller's tasks run."""
-        await asyncio.sleep(0)
-        self.turn_ends = perf_counter() + _TURN_SECONDS
+        async with self._in_line:  # Or each of many lanes would take a whole turn, back to back.
+            if perf_counter() > self.turn_ends:
+                await asyncio.sleep(0)
+                self.turn_ends = perf_counter() + _TURN_SECONDS
 
 
 class Home(Scope):
