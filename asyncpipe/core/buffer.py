@@ -21,7 +21,8 @@ class Buffer:
     """Reads ahead by `size` elements or, for None, by a depth that grows while that helps.
 
     It stays within the memory budget. An error is raised after the chunks that came before it.
-    `arrived` may be shared between buffers, and each pull is made inside `turn`.
+    `arrived` may be shared between buffers, and each pull is made inside `turn`. It is released
+    when its stage ends, unless it is `one_of_many`, which the stage should not have to remember.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Buffer:
         enough_bytes: int = 8 << 20,
         arrived: Signal | None = None,
         turn: AbstractAsyncContextManager[Any] | None = None,
+        one_of_many: bool = False,
     ) -> None:
         self.arrived = arrived or Signal()
         self.ended = False
@@ -47,6 +49,8 @@ class Buffer:
         self.bytes_read = 0
         self._hold = Hold(context.shared.budget, context.meter)
         self._taken = Signal()
+        if not one_of_many:
+            context.scope.defer(self.release)
         context.spawn(self._fill(stream, turn or nullcontext()))
 
     @property
@@ -117,6 +121,6 @@ class Buffer:
         return len(self._chunks) >= depth or self._count >= _ENOUGH_ELEMENTS
 
     def release(self) -> None:
-        """Give up what was read and never taken. The owner defers this to its end."""
+        """Give up what was read and never taken."""
         self._chunks.clear()
         self._hold.set(0)

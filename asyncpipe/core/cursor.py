@@ -50,7 +50,6 @@ class InputCursor(Cursor):
         self._buffer = None
         if not source.traits.on_demand:
             self._buffer = Buffer(context, self._stream)
-            context.scope.defer(self._buffer.release)
 
     async def refill(self) -> bool:
         """Wait until something is available; False at the end of the input."""

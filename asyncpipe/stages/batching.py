@@ -96,7 +96,6 @@ class Groups(Node):
         # A task of its own waits for the input, since a timeout must not cancel that.
         size = _READ_AHEAD_FOR_TIMEOUT if rule.keyed else rule.appetite
         buffer = Buffer(context, _as_chunks(source), size)
-        context.scope.defer(buffer.release)
         arrivals: deque[tuple[int, float]] = deque()
         while True:
             while buffer.ready and not rule.full:

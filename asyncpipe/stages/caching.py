@@ -87,7 +87,6 @@ class Cache(Node):
 
     async def _serve(self, context: Context, stored: Stored, position: int) -> Stream:
         frames = Buffer(context, _frames(context, stored, position))
-        context.scope.defer(frames.release)
         while (chunk := await frames.get(everything=False)) is not None:
             yield chunk
             del chunk

@@ -245,7 +245,9 @@ class _Lanes:
         else:
             context = self._node.lane_context(self._context, mark.position)
             stream = (result if self._node.remote else Lane(result)).run(context, state)
-            lane.buffer = Buffer(context, stream, arrived=self._arrived, turn=self._turn)
+            lane.buffer = Buffer(
+                context, stream, arrived=self._arrived, turn=self._turn, one_of_many=True
+            )
         self._open.add(lane)
         return lane
 

@@ -73,7 +73,6 @@ class ReadParquet(FileNode):
         # Buffered, so that a thread decodes the next batch while the loop makes rows of this one.
         stream = self._batches(_fetched(context, file, groups), decoder, first, given)
         batches = Buffer(context, stream, 2)
-        context.scope.defer(batches.release)
         failed = None
         while not context.stop.requested and (chunk := await batches.get(everything=False)):
             batch: _Batch = chunk.items[0]

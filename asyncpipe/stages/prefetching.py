@@ -30,7 +30,6 @@ class Prefetch(Node):
                 yield chunk
             return
         buffer = Buffer(context, stream, self._size, enough_bytes=_ENOUGH_BYTES)
-        context.scope.defer(buffer.release)
         # One chunk at a time, so that what the consumer holds is not a second buffer.
         while (ready := await buffer.get(everything=False)) is not None:
             yield ready
@@ -45,7 +44,6 @@ class Gathered(Node):
 
     async def run(self, context: Context, state: State) -> Stream:
         buffer = Buffer(context, context.open(self.source, state))
-        context.scope.defer(buffer.release)
         while (chunk := await buffer.get()) is not None:
             yield chunk
             del chunk

@@ -136,8 +136,6 @@ class ReadStream(FileNode):
             if not outputs or outputs[-1] is not None:
                 return
             del outputs, run
-            if perf_counter() > shared.turn_ends:
-                await shared.share_loop()
             try:
                 if not await feed.show(source, count):
                     return
@@ -146,6 +144,8 @@ class ReadStream(FileNode):
                 fault = Fault(str(error), source.offset, last=True, error=problem)
                 await self._skip(context, skipped, fault)
                 return
+            if perf_counter() > shared.turn_ends:
+                await shared.share_loop()
             outputs = await off_loop(step) if self.content else step()
 
     async def _skip(self, context: Context, skipped: int, fault: Fault) -> int:
@@ -236,7 +236,6 @@ class _Feed:
         if codec is not None:
             # Buffered, so that a thread inflates the next piece while the loop parses this one.
             pieces = Buffer(self._context, _inflated(blocks, codec), 2)
-            self._context.scope.defer(pieces.release)
             blocks = self._owned(_drained(pieces))
         return blocks if encoding == "utf-8" else self._owned(_transcoded(blocks, encoding))
 

@@ -137,7 +137,6 @@ async def batch_requests(context: Context, node: Node, rule: Rule, timeout: floa
     gate: Gate = context.shared.bound[node]
     line = gate.line
     buffer = Buffer(context, context.open(node.source, None), rule.appetite, arrived=line.changed)
-    context.scope.defer(buffer.release)
     since, settled = None, False
     while True:
         if buffer.ready and len(line.waiting) < 2 * rule.appetite:
