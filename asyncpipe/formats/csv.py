@@ -41,6 +41,7 @@ class _Plan(NamedTuple):
     columns: list[_Column]
     spelling: Spelling
     asides: Asides | None
+    verbatim: int  # The number of columns, if they are the file's first, in order, as text.
 
 
 class Csv(Text):
@@ -168,7 +169,9 @@ class Csv(Text):
 
         all_data = 0 in typed and typed[0][1] is str
         asides = None if all_data else learn_asides(layout, lines_above)
-        return _Plan(layout, columns, self._spelling.learn(cells(NUMBERS), cells(DATES)), asides)
+        spelling = self._spelling.learn(cells(NUMBERS), cells(DATES))
+        verbatim = all(column[1:] == (place, str) for place, column in enumerate(columns))
+        return _Plan(layout, columns, spelling, asides, verbatim * len(columns))
 
     def _body(self, source: Source, plan: _Plan, data: bytes, start: Position) -> Parse[None]:
         (offset, line), most = start, source.limit + len(b"\r\n")
@@ -212,8 +215,9 @@ class Csv(Text):
                     f"on_error='skip'; to keep it, pass types={{{plan.layout.names[0]!r}: str}}"
                 )
         faults = {row: fault(row, cause) for row, cause in causes.items()}
-        columns = []
-        for key, place, kind in plan.columns:
+        # Rows that are kept as they stand are dealt from the cells, with no list for each column.
+        columns: list[Iterable[Any]] = [iter(cells)] * width if plan.verbatim == width else []
+        for key, place, kind in () if columns else plan.columns:
             values = texts = cells[place::width]
             if kind is not str:
                 values, errors = convert(texts, kind, plan.spelling)

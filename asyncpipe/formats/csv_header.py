@@ -35,7 +35,10 @@ class Row(NamedTuple):
     @property
     def filled(self) -> int:
         """Its width without the empty cells at its end."""
-        return max((i for i, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
+        width = len(self.cells)
+        while width and not self.cells[width - 1].strip():
+            width -= 1
+        return width
 
 
 class Layout(NamedTuple):

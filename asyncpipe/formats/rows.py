@@ -1,7 +1,7 @@
 """Columns to a dict for each row."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
@@ -20,7 +20,7 @@ def column_names(name: str, value: Sequence[str] | None) -> list[str] | None:
     return list(value)
 
 
-def as_rows(names: Sequence[str], columns: Sequence[Sequence[Any]]) -> list[dict[str, Any]]:
+def as_rows(names: Sequence[str], columns: Sequence[Iterable[Any]]) -> list[dict[str, Any]]:
     rows = zip(*columns, strict=True)
     if len(names) > _WIDEST_DISPLAY:
         return [dict(zip(names, row)) for row in rows]  # noqa: B905 (a keyword slows the call)

@@ -95,10 +95,18 @@ class ReadStream(FileNode):
         self.may_be_small = is_local(file) and form.encoding == "utf-8" and not form.content
 
     def read_whole(self, context: Context) -> list[Chunk] | None:
-        small = local.read_small(self.file, min(_FIRST_BYTES, self._limit))
-        if small is None or self._format.codec(small[0][:HEAD_SIZE]) is not None:
+        if (small := local.read_small(self.file, _FIRST_BYTES)) is None:
             return None
         (rest, version), source, records = small, Source(self._limit), []
+        if codec := self._format.codec(rest[:HEAD_SIZE]):
+            inflater = Inflater(codec)
+            inflater.feed(rest)
+            rest = inflater.inflate()
+            if not inflater.hungry:
+                return None
+            inflater.finish()
+        if len(rest) > min(MOST_BYTES, self._limit):
+            return None
         for output in self._format.parse(source, Position(), shown(self.file)):
             if output is None:
                 source.view, source.ended, rest = memoryview(rest), not rest, b""
@@ -108,7 +116,7 @@ class ReadStream(FileNode):
                 records.append(output)
         if context.files_read is not None:
             context.files_read[self.file] = version
-        return _chunks(records, version, True, 0)
+        return _chunks(records, version, codec is None, 0)
 
     async def run(self, context: Context, state: State) -> Stream:
         version, seeks, offset, line, skipped = state or (None, False, 0, 0, 0)

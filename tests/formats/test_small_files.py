@@ -14,10 +14,12 @@ from tests.support import assert_resumes_everywhere, run_with_states, until_erro
 
 @pytest.fixture
 def mixed(write):
-    """Small files among five that cannot be read in one go."""
+    """Small files among six that cannot be read in one go."""
     contents = [f'{{"n": {n}}}\n' * (n % 3) + f"[{n}]" for n in range(40)]
     contents[7], contents[8] = "", "\n\n"
-    contents[11] = gzip.compress(b"11\n")
+    contents[11] = gzip.compress(b"11\n") + gzip.compress(b"12\n")
+    contents[12] = gzip.compress(b"11\n")[:-3]
+    contents[13] = gzip.compress(b'"%s"\n13\n' % (b"x" * (1 << 20)))
     contents[20] = "20\nbroken\n21\n"
     contents[30] = f'"{"x" * 70_000}"\n'
     return [write(content, f"{n:02}.jsonl") for n, content in enumerate(contents)]
@@ -37,7 +39,7 @@ def test_elements_and_states_are_those_of_the_usual_way(mixed, monkeypatch, cycl
     monkeypatch.setattr(ReadStream, "read_whole", lambda *a: wholes.append(read(*a)) or wholes[-1])
     pipe = make()
     quick = run_with_states(pipe, epoch=3)
-    assert sum(map(bool, wholes)) == 35
+    assert sum(map(bool, wholes)) == 34
     assert_resumes_everywhere(make, every=7)
     monkeypatch.setattr(ReadStream, "read_whole", lambda *_: None)
     assert run_with_states(pipe, epoch=3) == quick
