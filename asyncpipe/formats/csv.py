@@ -92,7 +92,8 @@ class Csv(Text):
             "delimiter": self._delimiter,
             "quoted": self._quoted,
             "skip_lines": self._skip,
-            **self._spelling._asdict(),
+            "decimal": self._spelling.decimal,
+            "day_first": self._spelling.day_first,
         }
 
     def parse(self, source: Source, start: Position, url: str) -> Parse[None]:
@@ -169,7 +170,11 @@ class Csv(Text):
 
         all_data = 0 in typed and typed[0][1] is str
         asides = None if all_data else learn_asides(layout, lines_above)
-        spelling = self._spelling.learn(cells(NUMBERS), cells(DATES))
+        numeric = any(column.kind in NUMBERS for column in columns)
+        others = chain.from_iterable(row.cells for row in layout.body if numeric)
+        spelling = self._spelling.learn(
+            cells(NUMBERS), cells(DATES), others, layout.dialect.delimiter
+        )
         verbatim = all(column[1:] == (place, str) for place, column in enumerate(columns))
         return _Plan(layout, columns, spelling, asides, verbatim * len(columns))
 
@@ -212,7 +217,8 @@ class Csv(Text):
             for index, what in plan.asides.find(cells, width, start.line + table.lines[good[0]]):
                 causes[int(good[index])] = (
                     f"this looks like a row of {what}, and not like data. Remove it, or pass "
-                    f"on_error='skip'; to keep it, pass types={{{plan.layout.names[0]!r}: str}}"
+                    "skip_lines= or on_error='skip'; to keep it, pass "
+                    f"types={{{plan.layout.names[0]!r}: str}}"
                 )
         faults = {row: fault(row, cause) for row, cause in causes.items()}
         # Rows that are kept as they stand are dealt from the cells, with no list for each column.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from asyncpipe.formats.csv_header import NUMBER, Layout
+from asyncpipe.formats.csv_header import Layout, are_numbers, is_word
 
 _TOTALS = frozenset(
     spelled + colon
@@ -11,7 +11,6 @@ _TOTALS = frozenset(
     for spelled in (word, word.upper(), word.title(), word.capitalize())
     for colon in ("", ":")
 )
-_MISSING = frozenset({"na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "-", "?", "."})
 _LONGEST_UNIT = 8
 
 
@@ -25,7 +24,7 @@ class Asides(NamedTuple):
     def find(self, cells: list[str], width: int, first_line: int) -> Iterator[tuple[int, str]]:
         """Which of these rows are not data, and what they are. The first ends on `first_line`."""
         if first_line == self.units_line:
-            yield 0, "units"
+            yield 0, "units or a second header"
         labels = cells[::width]
         if not _TOTALS.isdisjoint(labels):
             for row, label in enumerate(labels):
@@ -41,7 +40,7 @@ def learn_asides(layout: Layout, lines_above: int) -> Asides | None:
         return None
     first, *others = [[cell.strip() for cell in row.cells[:width]] for row in body]
     columns = list(zip(*others, strict=True))
-    numeric = [all(map(NUMBER.fullmatch, column)) for column in columns]
+    numeric = list(map(are_numbers, columns))
     units = any(first) and all(
         numeric[place] and _may_be_unit(cell) for place, cell in enumerate(first) if cell
     )
@@ -50,5 +49,5 @@ def learn_asides(layout: Layout, lines_above: int) -> Asides | None:
 
 
 def _may_be_unit(cell: str) -> bool:
-    plain = len(cell) <= _LONGEST_UNIT and cell.lower() not in _MISSING
+    plain = len(cell) <= _LONGEST_UNIT and is_word(cell)
     return plain and not any(map(str.isdecimal, cell[:2]))

@@ -4,6 +4,7 @@ Only what the first lines make plain is assumed. A doubt is an error that names 
 """
 
 import re
+from collections.abc import Iterable
 from statistics import mode
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ DELIMITERS = ",;\t|"
 _MOST_TITLES = 8  # More lines of one cell are more likely a table of one column.
 
 NUMBER = re.compile(r"\s*[-+]?\d[\d\s.,:/eE+-]*")
+_MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "-", "?", "."})
 
 
 class Unclear(Exception):
@@ -82,12 +84,9 @@ def find_layout(
     if header.flaw is not None:
         raise Unclear(header.line, header.flaw)
     if titles and not _is_plainly_header(header, body, titles):
-        raise Unclear(
-            titles[0].line,
-            f"{excerpt(titles[0].cells[0])} may be a title above the header on line "
-            f"{header.line}, or the header itself. Pass skip_lines= with the number of lines "
-            "above the header, which may be 0",
-        )
+        raise _title_or_header(titles[0], header)
+    if titled and _may_be_title(header, body):
+        raise _title_or_header(header, body[0])
     found = [cell.strip() for cell in header.cells[: header.filled]]
     if not found:
         raise Unclear(header.line, "the header names no column. Pass names= and skip_lines=")
@@ -104,6 +103,14 @@ def find_layout(
     raw = sample[: header.end].splitlines()[header.line - 1].split(delimiter.encode())[1:]
     padded = bool(raw) and raw[0][:1] == b" " and all(cell[:1] in b" " for cell in raw)
     return Layout(Dialect(delimiter, quoted, padded), found, width, header, body)
+
+
+def _title_or_header(upper: Row, lower: Row) -> Unclear:
+    return Unclear(
+        upper.line,
+        f"{excerpt(upper.cells[0])} may be a title above the header on line {lower.line}, or the "
+        "header itself. Pass skip_lines= with the number of lines above the header, which may be 0",
+    )
 
 
 def _share(rows: list[Row], width: int) -> float:
@@ -133,12 +140,48 @@ def _choose(tables: dict[str, list[Row]], titled: bool) -> tuple[str, int] | Non
 
 def _count_titles(rows: list[Row]) -> int:
     usual = mode(len(row.cells) for row in reversed(rows)) if rows else 0
+    filled = max((row.filled for row in rows if len(row.cells) == usual), default=0)
     for index, row in enumerate(rows):
-        odd = len(row.cells) != usual
+        # The rows may end in a delimiter that the header lacks.
+        odd = row.filled < filled or len(row.cells) not in (usual - 1, usual)
         brief = index < _MOST_TITLES and (row.filled <= 1 or (odd and row.set_apart))
-        if row.flaw is not None or not (brief or (_is_comment(row) and (odd or row.filled <= 1))):
+        remark = _is_comment(row) and (odd or row.filled <= 1)
+        remark = remark or (_is_prose_comment(row) and _heads_numbers(rows[index + 1 :]))
+        if row.flaw is not None or not (brief or remark):
             return index
     return len(rows)
+
+
+def _may_be_title(header: Row, body: list[Row]) -> bool:
+    """For a line that is marked off as titles are, but is as wide as the table."""
+    if len(body) < 2 or _has_number(body[0]) or body[0].filled < body[1].filled:
+        return False
+    set_apart = header.set_apart and not body[0].set_apart
+    return _is_prose_comment(header) or (
+        set_apart and (_has_number(header) or _heads_numbers(body))
+    )
+
+
+def _heads_numbers(rows: list[Row]) -> bool:
+    """Whether the first row has no number, and a word above a column of them."""
+    if len(rows) < 2 or _has_number(rows[0]):
+        return False
+    columns = zip(*(row.cells for row in rows), strict=False)
+    return any(is_word(top) and are_numbers(below) for top, *below in columns)
+
+
+def is_word(cell: str) -> bool:
+    return cell.strip().lower() not in _MISSING
+
+
+def are_numbers(cells: Iterable[str]) -> bool:
+    """Whether those that are not empty are, and there are any."""
+    values = [cell for cell in cells if cell.strip()]
+    return bool(values) and all(map(NUMBER.fullmatch, values))
+
+
+def _is_prose_comment(row: Row) -> bool:
+    return row.cells[0].startswith("# ")
 
 
 def _is_comment(row: Row) -> bool:
@@ -157,9 +200,7 @@ def _is_plainly_header(header: Row, body: list[Row], above: list[Row]) -> bool:
 
 
 def _has_number_column(body: list[Row]) -> bool:
-    columns = zip(*(row.cells for row in body), strict=False)
-    values = ([cell for cell in column if cell.strip()] for column in columns)
-    return any(cells and all(map(NUMBER.fullmatch, cells)) for cells in values)
+    return any(map(are_numbers, zip(*(row.cells for row in body), strict=False)))
 
 
 def _is_group_row(header: Row, body: list[Row]) -> bool:

@@ -4,7 +4,7 @@ A spelling with two readings is settled by an option or by the first rows, or el
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, time
 from decimal import Decimal, InvalidOperation
 from typing import Any, NamedTuple
@@ -33,6 +33,10 @@ _MONTH_NUMBERS = {
 }
 _DATE = re.compile(r"(\d{1,4}|[a-z]+)[-/., ]+(\d{1,2}|[a-z]+)[-/., ]+(\d{1,4})(?:[t, ]+(.+))?")
 _CLOCK = re.compile(r"(\d{1,2})(:[^ap]+?) ?(?:([ap])m)?")
+_UTC = re.compile(r" ?(?:UTC|GMT)$")
+# fromisoformat alone takes 10.30 for 0.3 s past ten, and a date's +01:00 for its time.
+_ISO_TIME = re.compile(r"\d\d(?::?\d\d(?::?\d\d(?:[.,]\d+)?)?)?(?: ?(?:Z|[-+][\d:.]+))?")
+_ISO = re.compile(rf"\d{{4}}-?(?:\d\d-?\d\d|W\d\d-?\d?)(?:[Tt _]{_ISO_TIME.pattern})?")
 
 
 class Spelling(NamedTuple):
@@ -40,14 +44,22 @@ class Spelling(NamedTuple):
 
     decimal: str | None
     day_first: bool | None
+    hint_of_commas: bool = False  # Too weak to settle the mark, but 1.234 may then be 1234.
 
-    def learn(self, numbers: Iterable[str], dates: Iterable[str]) -> "Spelling":
-        """Fills the gaps from cells that have only one reading."""
-        marks = [_only(_GROUPED, _is_number, cell.strip()) for cell in numbers]
+    def learn(
+        self, numbers: Iterable[str], dates: Iterable[str], others: Iterable[str], delimiter: str
+    ) -> "Spelling":
+        """Fills the gaps from cells that have only one reading. `others` may be any text."""
         orders = [_only((True, False), _is_date, cell) for cell in dates]
-        decimal = self.decimal or next(filter(None, marks), None)
+        decimal = self.decimal or next(_marks(numbers), None)
+        hints = set() if decimal else set(_marks(others))
         known = (order for order in (self.day_first, *orders) if order is not None)
-        return Spelling(decimal, next(known, None))
+        commas = not decimal and ("," in hints or (delimiter == ";" and not hints))
+        return Spelling(decimal, next(known, None), commas)
+
+
+def _marks(cells: Iterable[str]) -> Iterator[str]:
+    return filter(None, (_only(_GROUPED, _is_number, cell.strip()) for cell in cells))
 
 
 def _only(choices: Iterable[Any], works: Callable[[str, Any], bool], cell: str) -> Any:
@@ -68,7 +80,8 @@ def _is_date(cell: str, day_first: bool) -> bool:
 
 def _decimal(text: str, spelling: Spelling) -> Decimal:
     point, text = spelling.decimal or ".", text.translate(_FULL_WIDTH)
-    if spelling.decimal is None and "," in text and _EITHER.fullmatch(text):
+    doubtful = spelling.hint_of_commas or (spelling.decimal is None and "," in text)
+    if doubtful and _EITHER.fullmatch(text):
         raise ValueError(_TWO_NUMBERS)
     if _GROUPED[point].fullmatch(text):
         text = text.translate(_PLAIN[point])
@@ -101,9 +114,16 @@ def _bool(text: str, spelling: Spelling) -> bool:
     return truth
 
 
+def _iso_datetime(text: str) -> datetime:
+    if not _ISO.fullmatch(text):
+        raise ValueError(text)
+    return datetime.fromisoformat(text)
+
+
 def _datetime(text: str, spelling: Spelling) -> datetime:
+    text = _UTC.sub("Z", text)
     try:
-        return datetime.fromisoformat(text)
+        return _iso_datetime(text)
     except ValueError:
         found = _DATE.fullmatch(text.lower())
     if found is None or 4 not in (len(found[1]) * found[1].isdigit(), len(found[3])):
@@ -129,7 +149,7 @@ def _datetime(text: str, spelling: Spelling) -> datetime:
         return datetime.combine(when, _time(clock) if clock else time())
     except ValueError:
         raise ValueError(
-            f"is not a date, or has day and month in another order. {_OWN_WAY}"
+            f"is not a date, has day and month in another order, or an unusual time. {_OWN_WAY}"
         ) from None
 
 
@@ -138,7 +158,9 @@ def _time(text: str) -> time:
     if found is None:
         raise ValueError(text)
     hour = int(found[1]) if not found[3] else int(found[1]) % 12 + 12 * (found[3] == "p")
-    return time.fromisoformat(f"{hour:02}{found[2].upper()}")
+    if not _ISO_TIME.fullmatch(text := f"{hour:02}{found[2].upper()}"):
+        raise ValueError(text)
+    return time.fromisoformat(text)
 
 
 def _date(text: str, spelling: Spelling) -> date:
@@ -161,7 +183,7 @@ _QUICK: dict[Any, Callable[[str], Any]] = {
         spelled: v for k, v in _TRUTHS.items() for spelled in (k, k.upper(), k.title())
     }.__getitem__,
     date: date.fromisoformat,
-    datetime: datetime.fromisoformat,
+    datetime: _iso_datetime,
 }
 
 
@@ -171,7 +193,8 @@ def convert(
     """A column's values, and the errors by row. An empty cell of a known type is None."""
     careful = KNOWN.get(kind)
     quick = _QUICK.get(kind)
-    if kind in NUMBERS and ("_" in "".join(cells) or (kind is float and spelling.decimal == ",")):
+    commas = spelling.decimal == "," or spelling.hint_of_commas
+    if kind in NUMBERS and ("_" in "".join(cells) or (kind is float and commas)):
         quick = None
     values: list[Any] = []
     errors: dict[int, Exception] = {}

@@ -2,7 +2,7 @@ import csv
 import io
 import json
 import random
-from datetime import date, datetime
+from datetime import UTC, date, datetime
 from decimal import Decimal
 from threading import current_thread
 
@@ -77,6 +77,9 @@ def test_untidy_rows_do_not_depend_on_blocks(seed, monkeypatch):
         "Sales\n" + CLEAN,
         "Sales,,\n,,\n" + CLEAN,
         "Sales, 2024\n\n" + CLEAN,
+        "Exported:,2024-01-31,\n,,\n" + CLEAN,
+        "# Source: NOAA, station 4, 2024\n" + CLEAN,
+        CLEAN.replace("\n", ",\n").replace("price,", "price\n"),
         "# Exported: today, by us\n# Source: x\n" + CLEAN,
         "Sales, 2024\nid;name;price\n1;Zoë;1.5\n2;Lee, Ann;20\n",
     ],
@@ -94,6 +97,10 @@ def test_files_as_people_save_them(text):
         ("a,b\n 007 , x\n", [[" 007 ", " x"]]),
         (",a\n0,x\n1,y\n", [["0", "x"], ["1", "y"]]),
         ("#id,a\n1,x\n", [["1", "x"]]),
+        ("#id,a\nx,y,\nz,w,\n", [["x", "y"], ["z", "w"]]),
+        ("# x,y\n1,2\n3,4\n", [["1", "2"], ["3", "4"]]),
+        ("a,b\n\nx,y,\nz,w,\nu,v,\n", [["x", "y"], ["z", "w"], ["u", "v"]]),
+        ("a,b\n\nx,NA\nz,1\n", [["x", "NA"], ["z", "1"]]),
         ("a,b\n", []),
         ("w,n\na,1\nb,2\nc,3\ntotal,4\n", [["a", "1"], ["b", "2"], ["c", "3"], ["total", "4"]]),
         ("a,b\nNA,NA\n1,2\n3,4\n", [["NA", "NA"], ["1", "2"], ["3", "4"]]),
@@ -120,6 +127,10 @@ def test_values_are_never_changed(text, rows):
         ("who,at,kg\na,x,5\nb,y,6\nc,z,7\nTOTAL,,18\n", "line 5: .*row of totals"),
         ("Loads\nid,load\n,kg\n1,5\n2,6\n", "line 3: .*row of units"),
         ("text\n\nhello, world\n\nwell, then\n", "line 1: 'text' may be a title"),
+        ("Sales, north\n\nname,amount\nAnn,1\n", "line 1: 'Sales' may be a title.*line 3"),
+        ("Saved:,2024-01-31\n,\nname,city\nAnn,Rome\n", "line 1: 'Saved:' may be a title"),
+        ("# by hand, twice\nname,city\nAnn,Rome\n", "line 1: '# by hand' may be a title"),
+        (",kg,n\n,mean,max\nitem,,\na,0.5,1\nb,2,3\n", "line 2: .*second header.*skip_lines="),
         ('""\n1\n', "line 1: the header names no column"),
         ("```csv\na,b\n1,2\n```\n", "line 4: .*code fence"),
     ],
@@ -167,6 +178,16 @@ def test_spellings_of_values():
     assert column(date, "01/02/2024", day_first=True) == [date(2024, 2, 1)]
     moments = "2024-01-31T13:05", "1/31/2024 1:05 PM", "2024/01/31 13:05:00"
     assert set(column(datetime, *moments)) == {datetime(2024, 1, 31, 13, 5)}
+    zoned = "2024-01-31T13:05:00.0Z", "2024-01-31 13:05 UTC", "2024-01-31 14:05:00 +0100"
+    assert set(column(datetime, *zoned)) == {datetime(2024, 1, 31, 13, 5, tzinfo=UTC)}
+
+
+@pytest.mark.parametrize("text", ["a|n\n1,50|1.200\n", "a;n\nx;1.200\n"])
+def test_a_point_is_not_guessed_where_other_things_suggest_decimal_commas(text):
+    with pytest.raises(FormatError, match=r"line 2: .*decimal="):
+        read(text, types={"n": float})
+    assert read(text, types={"n": float}, decimal=",")[0]["n"] == 1200
+    assert read("a;n\n0.5;1.200\n", types={"n": float})[0]["n"] == 1.2
 
 
 @pytest.mark.parametrize(
@@ -185,6 +206,9 @@ def test_spellings_of_values():
         (date, ["45322"], "day count"),
         (date, ["1/2/24"], "four-digit year"),
         (date, ["2024-01-31 10:00"], "as datetime"),
+        (datetime, ["2024-01-31 10.30"], "unusual time"),
+        (datetime, ["2024-01-31 10:30.5"], "unusual time"),
+        (datetime, ["2024-01-31+01:00"], "not a date"),
     ],
 )
 def test_values_that_are_not_guessed(kind, cells, message):
