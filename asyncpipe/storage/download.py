@@ -31,7 +31,7 @@ _jitter = random.SystemRandom()  # Neither moves nor follows the user's seeded g
 class Download:
     """One remote object, pinned to the version that the first reply showed."""
 
-    __slots__ = ("encoded", "file", "meter", "ranged", "session", "stamp", "watchdog")
+    __slots__ = ("cacheable", "encoded", "file", "meter", "ranged", "session", "stamp", "watchdog")
 
     def __init__(self, session: Session, meter: Meter, file: File) -> None:
         self.session = session
@@ -41,6 +41,7 @@ class Download:
         self.stamp: Stamp | None = None
         self.ranged = False  # Ranges of it can be had, and proved to be of one version.
         self.encoded = False
+        self.cacheable = True  # A copy would be whole, and right for whoever asks next.
 
     async def probe(self, known: Stamp | None = None) -> Stamp:
         """Learn the version. A one-byte GET does it, since a signed URL may refuse HEAD."""
@@ -82,6 +83,8 @@ class Download:
         elif not self.stamp.matches(stamp):
             await reply.body.aclose()
             raise changed(file)
+        told_apart = not reply.personal or (bool(stamp.etag) and file.storage.revalidate)
+        self.cacheable &= told_apart and (reply.framed or reply.can_confirm_end or self.encoded)
         ignored = span is not None and reply.start is None
         self.ranged = reply.ranged and not ignored and stamp.trusted and stamp.size is not None
         return reply
@@ -177,7 +180,7 @@ class Cursor:
     async def _reach_end(self, reply: Reply) -> None:
         """A body of no stated size has ended. If a broken connection would look the same, ask."""
         await self.aclose()
-        if reply.framed or self._confirming or not (reply.ranged and reply.stamp.trusted):
+        if reply.framed or self._confirming or not reply.can_confirm_end:
             self.stop = self.position
         self._confirming = True
 

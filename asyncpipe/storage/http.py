@@ -21,6 +21,7 @@ _URL = re.compile(r"(https?://)(?:([^/?#]*)@)?([^/?#]+)([^#]*)", re.IGNORECASE)
 _NEEDS_ESCAPE = re.compile(r"[^!-~]")
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,19})-\d+/(?:(\d{1,19})|\*)")
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
+_IMPERSONAL = frozenset({"accept-encoding", "origin"})
 
 
 class Response(Body, Protocol):
@@ -67,7 +68,10 @@ class Http:
             await response.aclose()
             origin, target, login = _split(file, response.headers["location"], url)
             headers = (private if origin == home else ours) | login
-        raise StorageError(f"cannot read {shown(file)}: over {MOST_REDIRECTS} redirects")
+        raise StorageError(
+            f"cannot read {shown(file)}: over {MOST_REDIRECTS} redirects. If the server needs "
+            "cookies, pass Storage(client=httpx.AsyncClient())"
+        )
 
 
 def _split(file: str, url: str, base: str = "") -> tuple[str, str, dict[str, str]]:
@@ -91,7 +95,7 @@ def _split(file: str, url: str, base: str = "") -> tuple[str, str, dict[str, str
     return origin, target, {"authorization": f"Basic {token}"}
 
 
-def _reply(file: str, response: Response) -> Reply:
+def _reply(file: File, response: Response) -> Reply:
     status, header = response.status, response.headers.get
     if not 200 <= status < 300 or status == 202:  # 202 is a page about the object, not the object.
         raise refusal(file, status, f"HTTP status {status}", _delay(header("retry-after", "")))
@@ -101,6 +105,7 @@ def _reply(file: str, response: Response) -> Reply:
             raise StorageError(f"cannot read {shown(file)}: a 206 reply has no valid Content-Range")
         start, length = int(bounds[1]), bounds[2] or ""
     size = int(length) if length.isdecimal() and len(length) < 20 else None
+    varies = set(header("vary", "").lower().replace(",", " ").split())
     return Reply(
         response,
         Stamp(header("etag", ""), header("last-modified", ""), size),
@@ -108,6 +113,7 @@ def _reply(file: str, response: Response) -> Reply:
         status == 206 or header("accept-ranges") == "bytes",
         header("content-encoding", ""),
         size is not None or "transfer-encoding" in response.headers,
+        bool(file.storage.headers or file.storage.client) and not varies <= _IMPERSONAL,
     )
 
 

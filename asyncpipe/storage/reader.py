@@ -176,7 +176,7 @@ async def _open_remote(context: Context, file: File, offset: int) -> Source:
         return entry
     source = await _open_span(context, download, offset, None)
     assert download.stamp is not None
-    usable = download.stamp.trusted or not storage.revalidate
+    usable = download.cacheable and (download.stamp.trusted or not storage.revalidate)
     if offset == 0 and usable and (source.size or 0) < cache.size:
         return Filling(source, cache, key, download.stamp)
     return source
@@ -197,6 +197,8 @@ async def _open_remote_random(context: Context, file: File) -> RandomFile:
         stamp = await download.probe()
         if not download.ranged:
             return await _spool(context, file)
+        if not download.cacheable:
+            cache = None
         if cache:
             await put(cache, key, stamp, b"")
     assert stamp.size is not None

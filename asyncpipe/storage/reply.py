@@ -88,6 +88,11 @@ class Reply(NamedTuple):
     ranged: bool  # The server says that it serves ranges.
     encoding: str = ""
     framed: bool = True  # A broken connection cannot pass for the end of the body.
+    personal: bool = False  # Other request headers may get other content from the same URL.
+
+    @property
+    def can_confirm_end(self) -> bool:
+        return self.ranged and self.stamp.trusted
 
 
 class Backend(Protocol):

@@ -213,3 +213,25 @@ async def test_processes_share_it_while_they_evict(server, cached, stored, start
     server.requests.clear()
     assert await cached(urls[0]) == DATA
     assert server.sent == 0
+
+
+async def test_a_body_whose_end_cannot_be_confirmed_is_not_kept(server, cached, stored):
+    url = server.put("/a", DATA)
+    server.always = Act(framing="close", ranges=False)
+    server.plan = [Act(framing="close", ranges=False, cut=100)]
+    await cached(url)
+    assert (stored(), await cached(url)) == ([], DATA)
+
+
+@pytest.mark.parametrize(
+    ("validator", "revalidate", "kept"),
+    [("Last-Modified", True, False), ("ETag", False, False), ("ETag", True, True)],
+)
+async def test_content_that_depends_on_a_header_is_not_served_to_another(
+    server, cached, stored, validator, revalidate, kept
+):
+    server.always = Act(headers={"Vary": "X-Tenant"}, validators=(validator,))
+    for tenant in "ab":
+        url = server.put("/a", tenant.encode())
+        content = await cached(url, headers={"X-Tenant": tenant}, revalidate=revalidate)
+        assert (content, bool(stored())) == (tenant.encode(), kept)
