@@ -21,6 +21,7 @@ import numpy as np
 from asyncpipe.core import checks
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.node import Node
+from asyncpipe.core.tree import table_problem
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.stages.arrays import FromArrays, is_pandas
 from asyncpipe.stages.combining import Concatenate, Mix, Zip
@@ -66,10 +67,8 @@ def from_iterable(
         return x
     if isinstance(x, asyncio.Queue) or (isinstance(x, AsyncIterator) and _is_anyio_stream(x)):
         return Pipeline(FromQueue(x, bool(read_ahead)))
-    if is_pandas(x, "DataFrame"):
-        raise ArgumentTypeError(
-            "iterating a DataFrame gives its column names. For its rows, use from_arrays(frame)"
-        )
+    if problem := table_problem(x):
+        raise ArgumentTypeError(problem)
     if is_pandas(x, "Series"):  # Its own indexing goes by label.
         return Pipeline(FromSequence(list(x), read_ahead))  # type: ignore[arg-type]
     if _is_sequence(x):

@@ -20,6 +20,17 @@ def branches(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
+def table_problem(value: Any) -> str:
+    """Why a data frame or an Arrow table cannot be read as a sequence; empty for anything else."""
+    kind = type(value)
+    if not (hasattr(kind, "columns") and hasattr(kind, "shape")):
+        return ""
+    return (
+        f"iterating a {kind.__name__} gives its columns. For its rows, use to_dict('records') or "
+        "from_arrays(frame) with pandas, to_pylist() with pyarrow, or to_dicts() with Polars"
+    )
+
+
 def rebuild(template: Any, values: Iterable[Any]) -> Any:
     """A container like `template` with other parts, in the order of `branches`.
 

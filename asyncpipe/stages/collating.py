@@ -12,7 +12,7 @@ import numpy as np
 
 from asyncpipe.core import checks
 from asyncpipe.core.errors import ArgumentError, ElementError
-from asyncpipe.core.tree import branches, leaves, rebuild
+from asyncpipe.core.tree import branches, leaves, rebuild, table_problem
 
 Allocate = Callable[..., Any]
 Path = tuple[Any, ...]
@@ -393,6 +393,8 @@ def split(batch: Any) -> list[Any]:
 
 
 def _size(leaf: Any, path: str) -> int:
+    if problem := table_problem(leaf):
+        raise ElementError(f"cannot unbatch: {problem}")
     if (
         isinstance(leaf, str | bytes)
         or not hasattr(leaf, "__len__")

@@ -18,6 +18,7 @@ from asyncpipe.core.node import Node
 from asyncpipe.core.pace import MOST_ELEMENTS
 from asyncpipe.core.scope import Stop, heeding, is_our_cancel
 from asyncpipe.core.spans import Mark, Replay, Span, bookmark
+from asyncpipe.core.tree import table_problem
 from asyncpipe.executors.calls import around_calls
 from asyncpipe.executors.job import is_async
 from asyncpipe.stages.collating import split
@@ -87,7 +88,7 @@ def _needs_loop(lane: Any) -> bool:
         return False
     if isinstance(lane, AsyncIterable) or inspect.isawaitable(lane):
         return True
-    if not isinstance(lane, Iterable):
+    if not isinstance(lane, Iterable) or table_problem(lane):
         raise not_a_lane(lane)
     return False
 

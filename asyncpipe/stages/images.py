@@ -191,6 +191,8 @@ def _check_column(encoded: Any, chosen: bool) -> None:
         return
     if tree.branches(encoded) is not None and not chosen:
         problem = "say which column has them with input_col="
+    elif tree.branches(encoded) is not None:
+        problem = "that column has fields of its own, so map it to its bytes before batch()"
     else:
         problem = "put batch() before it, or use asyncpipe.image.decode in a map"
     raise ElementError(

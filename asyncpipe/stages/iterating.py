@@ -9,11 +9,12 @@ from time import perf_counter
 from typing import Any
 
 from asyncpipe.core.context import Context
-from asyncpipe.core.errors import StateError
+from asyncpipe.core.errors import ElementError, StateError
 from asyncpipe.core.memory import Hold, weigh
 from asyncpipe.core.pace import MOST_BYTES, Pace
 from asyncpipe.core.scope import Signal, Stop, ending, is_our_cancel
 from asyncpipe.core.threads import raisable
+from asyncpipe.core.tree import table_problem
 from asyncpipe.executors.calls import stepping
 from asyncpipe.executors.dispatch import Dispatcher
 from asyncpipe.executors.job import Job
@@ -84,6 +85,8 @@ class IteratorThread:
 
 def elements(iterable: Iterable[Any], skip: int, stop: Stop) -> Generator[Any, None, None]:
     """From element `skip` on, until `stop`. Closing this closes a generator beneath it."""
+    if problem := table_problem(iterable):
+        raise ElementError(problem)
     iterator = iter(iterable)
     try:
         if skip and sum(1 for _ in islice(iterator, skip)) < skip:

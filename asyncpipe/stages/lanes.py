@@ -17,6 +17,7 @@ from asyncpipe.core.meter import LANE
 from asyncpipe.core.node import Node, Plan
 from asyncpipe.core.randomness import Dice, derive
 from asyncpipe.core.scope import Stop
+from asyncpipe.core.tree import table_problem
 from asyncpipe.stages.iterables import FromIterable
 from asyncpipe.stages.iterating import too_short
 from asyncpipe.stages.sharding import needs_epoch, refuse_disagreement
@@ -77,7 +78,8 @@ def _other_lane() -> StateError:
 
 def not_a_lane(result: Any) -> ElementError:
     return ElementError(
-        "the function must return a Pipeline, an iterable or an async iterable, not "
+        table_problem(result)
+        or "the function must return a Pipeline, an iterable or an async iterable, not "
         f"{type(result).__name__}. For one result an element, use map"
     )
 

@@ -245,3 +245,21 @@ async def test_a_zero_timeout_takes_all_that_is_ready():
         queue.put_nowait(value)
     batches = await ap.from_queue(queue).batch(4, timeout=0).take(3).collect()
     assert plain(batches) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+
+@pytest.mark.parametrize("library", ["pandas", "pyarrow"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        ap.from_iterable,
+        lambda table: ap.from_iterable(lambda: table),
+        lambda table: ap.from_iterable([table]).unbatch(),
+        lambda table: ap.range(1).flat_map(lambda _: table),
+        lambda table: ap.range(1).interleave(lambda _: table),
+    ],
+)
+def test_the_columns_of_a_table_never_pass_for_its_rows(library, use):
+    module = pytest.importorskip(library)
+    table = (module.table if library == "pyarrow" else module.DataFrame)({"a": [1, 2], "b": [3, 4]})
+    with pytest.raises(ap.PipelineError, match="gives its columns"):
+        list(use(table))
