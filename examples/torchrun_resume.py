@@ -134,13 +134,15 @@ def validate(model, loader):
 
 def torchrun(*arguments, **options):
     """Two ranks of a script, on loopback only."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
+    command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    return subprocess.run([*command, *arguments], env=environment, **options)
+    with socket.socket() as holder:  # Bound but not listening, it keeps the port for torchrun.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        command.append(f"--master-port={holder.getsockname()[1]}")
+        return subprocess.run([*command, *arguments], env=environment, **options)
 
 
 def demonstrate(folder):

@@ -52,18 +52,30 @@ def test_batch_inference_scores_each_row_once():
 
 
 @contextlib.contextmanager
-def served(name, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def reserved_port():
+    """A port that a server may ask for by number, and that Linux gives to no other test."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # Elsewhere the server would be refused too.
+            holder.close()
+        yield port
 
+
+@contextlib.contextmanager
+def served(name, *arguments):
     def is_up():
         assert process.poll() is None
         with socket.socket() as client:
             return client.connect_ex(("127.0.0.1", port)) == 0
 
-    with subprocess.Popen(
-        [sys.executable, EXAMPLES / name, f"--port={port}", *arguments]
-    ) as process:
+    with (
+        reserved_port() as port,
+        subprocess.Popen(
+            [sys.executable, EXAMPLES / name, f"--port={port}", *arguments]
+        ) as process,
+    ):
         try:
             wait_until(is_up, 100)
             yield f"http://127.0.0.1:{port}"

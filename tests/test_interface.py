@@ -171,7 +171,10 @@ assert_type(next(texts.iterate()), str)
 """
 
 
-def test_element_types_flow_through_the_chain(tmp_path):
-    api = pytest.importorskip("mypy.api")
-    report, _, status = api.run(["--follow-imports=silent", "--config-file=", "-c", TYPED])
-    assert status == 0, report
+@pytest.mark.timeout(300)
+def test_element_types_flow_through_the_chain(pytestconfig):
+    pytest.importorskip("mypy")
+    # In this process it would leave other limits for recursion and garbage collection behind.
+    mypy = [sys.executable, "-m", "mypy", "--follow-imports=silent", "--config-file=", "-c", TYPED]
+    done = subprocess.run(mypy, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -212,6 +212,7 @@ def test_ctrl_c_gives_one_traceback(consume):
     process = script(f"""
         import signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGWINCH, lambda *_: None)
         async def anext_of(run):
             await anext(run)
         def stuck(x):
@@ -220,9 +221,20 @@ def test_ctrl_c_gives_one_traceback(consume):
         run = ap.range(9).map(stuck).prefetch().iterate()
         {consume}
     """)
-    assert process.stdout.readline() == "ready\n"
-    process.send_signal(signal.SIGINT)
-    _, errors = process.communicate(timeout=60)
+
+    def has_ended():
+        # If a signal lands just before a blocking call, Python runs its handler only at the next.
+        process.send_signal(signal.SIGWINCH)
+        return process.poll() is not None
+
+    with process:
+        try:
+            assert process.stdout.readline() == "ready\n"
+            process.send_signal(signal.SIGINT)
+            wait_until(has_ended, 60)
+        finally:
+            process.kill()
+        errors = process.stderr.read()
     assert errors.endswith("KeyboardInterrupt\n")
     # asyncio.run itself chains the interrupt to a CancelledError.
     assert errors.count("Traceback") == 1 + errors.count("During handling")

@@ -133,8 +133,13 @@ def test_a_state_before_any_pass_does_not_use_up_an_epoch():
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 def test_dataloader_workers_are_refused():
     wrapped = torch.utils.data.DataLoader(Loader(shuffled()), batch_size=None, num_workers=2)
-    with pytest.raises(ap.PipelineError, match="executor='process'"):
-        list(wrapped)
+    batches = iter(wrapped)
+    try:
+        with pytest.raises(ap.PipelineError, match="executor='process'"):
+            list(batches)
+    finally:
+        # Left to the garbage collector, this blocks some later test for 5 s a worker.
+        batches._shutdown_workers()
 
 
 def test_bad_arguments():

@@ -124,11 +124,11 @@ def test_stop_from_another_thread_on_a_sync_iterator():
 async def test_stop_ends_a_wait_inside_an_async_generator():
     async def messages():
         yield 1
+        asyncio.get_running_loop().call_later(0.05, run.stop)
         await asyncio.Event().wait()
 
     for source in (messages, messages()):
         async with ap.from_iterable(source).batch(4).iterate() as run:
-            asyncio.get_running_loop().call_later(0.05, run.stop)
             assert plain([batch async for batch in run]) == [[1]]
 
 

@@ -25,11 +25,14 @@ PLACES = [
 
 @pytest.mark.parametrize("slow", PLACES)
 def test_the_report_names_a_planted_slow_stage(slow):
+    # A stall of the machine counts towards whichever stage it hits, so plant more: 1.5 s in all.
+    pause = 0.1 if slow == "threads" else 0.05
+
     def at(place):
-        return lambda x: (place == slow and time.sleep(0.02)) or x
+        return lambda x: (place == slow and time.sleep(pause)) or x
 
     async def on_tasks(x):
-        return await asyncio.sleep(0.02 if slow == "tasks" else 0, x)
+        return await asyncio.sleep(pause if slow == "tasks" else 0, x)
 
     pipe = (
         ap.from_iterable(lambda: map(at("from_iterable"), range(1, 31)))
