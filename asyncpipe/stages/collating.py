@@ -1,11 +1,10 @@
 """Elements into one batch and back. No value is ever changed to make it fit."""
 
-import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from itertools import accumulate, chain, pairwise, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,21 +32,20 @@ def _combine(
     items: list[Any], leaf: Callable[[list[Any], set[type], Path], Any], path: Path
 ) -> Any:
     """Follow the first element's structure, and give each column of leaves to `leaf`."""
-    first = items[0]
-    if type(first) is int and (integers := _from_integers(items)) is not None:
-        return integers
-    kinds = {type(item) for item in items}
+    kinds, first = set(map(type, items)), items[0]
     parts = None if type(first) in _PLAIN_LEAVES else branches(first)
     if parts is None:
         return leaf(items, kinds, path)
     columns: Any = None
-    alike = len(kinds) == 1 and (type(first) is dict or isinstance(first, tuple))
-    if alike and len({len(item) for item in items}) == 1:
+    if len(kinds) == 1 and isinstance(first, dict | tuple) and len(set(map(len, items))) == 1:
         if isinstance(first, tuple):
             columns = map(list, zip(*items, strict=True))
-        else:
-            with suppress(KeyError):
-                columns = [[item[key] for item in items] for key in first]
+        elif type(first) is dict:
+            try:
+                rows = map(itemgetter(*first), items) if len(first) > 1 else None
+                columns = rows and list(map(list, zip(*rows, strict=True)))
+            except KeyError:
+                columns = None
     if columns is None:
         others = [branches(item) for item in items]
         for item, other in zip(items, others, strict=True):
@@ -61,22 +59,9 @@ def _combine(
 
 def collate(allocate: Allocate, items: list[Any]) -> Any:
     """The default collate. `allocate` makes large arrays, as `np.empty` does."""
+    if type(items[0]) in _PYTHON_DTYPES:
+        return _stack(allocate, items, set(map(type, items)), ())
     return _combine(items, partial(_stack, allocate), ())
-
-
-def _from_integers(items: list[Any]) -> Any:
-    """None unless all fit an int64. Packing checks that as it goes, which spares a pass."""
-    array = np.empty(len(items), np.int64)
-    try:
-        _packer(len(items))(array, 0, *items)
-    except (struct.error, TypeError):
-        return None
-    return array
-
-
-@lru_cache(64)
-def _packer(count: int) -> Callable[..., None]:
-    return struct.Struct(f"{count}q").pack_into
 
 
 def collate_in_place(allocate: Allocate, items: list[Any]) -> Any:
