@@ -10,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 import weakref
 
 import anyio
@@ -388,17 +389,30 @@ def test_an_exit_in_a_task_of_the_users_reaches_for_and_spares_later_passes():
         process.kill()
 
 
-async def test_tasks_that_each_use_up_a_turn_never_share_a_pass_of_the_loop():
+async def test_lanes_that_each_use_up_a_turn_never_share_a_pass_of_the_loop():
     shared, events = Shared(1 << 20), []
 
     async def lane(name):
         for _ in range(3):
-            await shared.share_loop()
-            events.append(name)
-            shared.turn_ends = 0.0
+            await shared.in_turn(lambda: time.sleep(0.003) or events.append(name))
 
     lanes = asyncio.gather(*map(lane, "abcd"))
     while not lanes.done():
-        events.append("|")
+        events.append(" ")
         await asyncio.sleep(0)
-    assert "".join(events).replace("|", " ").split() == list("abcd" * 3)
+    assert sorted("".join(events).split()) == sorted("abcd" * 3)
+
+
+async def test_calls_still_overlap_on_a_loop_that_others_keep_busy():
+    passes = 0
+
+    async def call(x):
+        for _ in range(3):
+            await asyncio.sleep(0)
+
+    run = asyncio.create_task(ap.range(640).map(call, concurrency=64).collect())
+    while not run.done():
+        time.sleep(0.003)
+        passes += 1
+        await asyncio.sleep(0)
+    assert passes < 320  # One call at a time would need over 1,920.

@@ -43,14 +43,23 @@ class Shared:
         self.bound: dict[Node, Any] = {}
         self.home = Home()
         self.turn_ends = 0.0
-        self._in_line = asyncio.Lock()
+        self._worked = 0.0  # Seconds of `in_turn` in this pass of the loop.
 
     async def share_loop(self) -> None:
         """Call once `perf_counter()` has passed `turn_ends`, to let the caller's tasks run."""
-        async with self._in_line:  # Or each of many lanes would take a whole turn, back to back.
-            if perf_counter() > self.turn_ends:
-                await asyncio.sleep(0)
-                self.turn_ends = perf_counter() + _TURN_SECONDS
+        await asyncio.sleep(0)
+        self.turn_ends = perf_counter() + _TURN_SECONDS
+
+    async def in_turn(self, work: Callable[[], T]) -> T:
+        """For work that many lanes do, which would otherwise take a turn each, back to back."""
+        while self._worked > _TURN_SECONDS:
+            await asyncio.sleep(0)
+        if not self._worked:
+            asyncio.get_running_loop().call_soon(setattr, self, "_worked", 0.0)
+        began = perf_counter()
+        result = work()
+        self._worked += perf_counter() - began
+        return result
 
 
 class Home(Scope):

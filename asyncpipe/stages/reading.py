@@ -9,7 +9,6 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from functools import partial
 from itertools import groupby
-from time import perf_counter
 from typing import Any
 
 from asyncpipe.core import faults
@@ -120,7 +119,7 @@ class ReadStream(FileNode):
 
     async def run(self, context: Context, state: State) -> Stream:
         version, seeks, offset, line, skipped = state or (None, False, 0, 0, 0)
-        source, shared = Source(self._limit), context.shared
+        source = Source(self._limit)
         feed = _Feed(context, self.file, self._format, version, seeks)
         parser = self._format.parse(source, Position(offset, line), shown(self.file))
 
@@ -152,9 +151,7 @@ class ReadStream(FileNode):
                 fault = Fault(str(error), source.offset, last=True, error=problem)
                 await self._skip(context, skipped, fault)
                 return
-            if perf_counter() > shared.turn_ends:
-                await shared.share_loop()
-            outputs = await off_loop(step) if self.content else step()
+            outputs = await (off_loop if self.content else context.shared.in_turn)(step)
 
     async def _skip(self, context: Context, skipped: int, fault: Fault) -> int:
         where = f"offset {fault.offset}" if fault.line is None else f"line {fault.line}"
