@@ -72,7 +72,9 @@ class Cache(Node):
         async with aclosing(stream):
             async for chunk in stream:
                 passed, position = done - position, position + len(chunk.items)
-                if 0 < passed <= len(chunk.items) and chunk.after(passed - 1) != [done, check]:
+                # There is no check until a lane that may skip has opened, which may be early.
+                arrives = check and 0 < passed <= len(chunk.items)
+                if arrives and chunk.after(passed - 1)[1] not in (check, 0):
                     position = -1
                     break
                 if passed < len(chunk.items):
@@ -146,6 +148,7 @@ class Cache(Node):
             yield Chunk(items, partial(_filled, after, partial(_state, position, checks)))
             position += len(items)
             del items
+        files = files.copy()  # A read that was abandoned on a thread may still add to it.
         if outer is not None:
             outer.update(files)
         if context.stop.requested:

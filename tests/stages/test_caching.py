@@ -269,3 +269,23 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch, caplog):
     assert list(ap.range(30_000).cache(tmp_path)) == list(range(30_000))
     assert "No space left" in caplog.text
     assert not list(tmp_path.iterdir())
+
+
+def test_a_resume_does_not_depend_on_when_a_lane_that_may_skip_was_opened():
+    def make(may_read, may_open):
+        def lane(number):
+            if number == 0:
+                return ap.range(3).map(lambda x: may_read.wait() and x)
+            may_open.wait()
+            return ap.range(3).map(int, on_error="skip")
+
+        return ap.range(2).interleave(lane, 1).cache()
+
+    at_once, after_the_save, late = threading.Event(), threading.Event(), threading.Event()
+    at_once.set()
+    with make(at_once, after_the_save).iterate() as run:
+        assert next(run) == 0
+        state = run.state_dict()
+        after_the_save.set()
+    threading.Timer(0.2, late.set).start()
+    assert list(make(late, at_once).iterate(state=state)) == [1, 2, 0, 1, 2]
