@@ -212,6 +212,7 @@ class _Lanes:
                         results = await off_loop(read_small_lanes, results, self._context)
                     # Small lists cost nothing to have open, and spare the stage a wait for each.
                     lists = min(_CALLS_AHEAD, MOST_BYTES * len(results) // weigh_all(results))
+                    lists *= not self._node.traits.live  # A message taken early may be lost.
                     for position, result in enumerate(results, span.start):
                         mark = Mark(position, span.at)
                         if position < newest:

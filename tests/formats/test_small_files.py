@@ -1,5 +1,6 @@
 """Small local files are read many at a time, which must change nothing but the speed."""
 
+import asyncio
 import gzip
 import os
 import threading
@@ -79,3 +80,13 @@ def test_the_report_counts_their_records(write):
     with ap.read_lines([write("a\nb\n", f"{n}") for n in range(9)]).iterate() as run:
         list(run)
         assert {stage.name: stage.elements for stage in run.stats().stages}["read_lines"] == 18
+
+
+async def test_few_messages_are_taken_ahead_from_a_live_source(write):
+    queue, path = asyncio.Queue(), write("a\n")
+    for _ in range(100):
+        queue.put_nowait(path)
+    async with ap.from_queue(queue).interleave(ap.read_lines, 1, concurrency=1).iterate() as run:
+        assert await anext(run) == "a"
+        await asyncio.sleep(0.3)
+    assert queue.qsize() >= 94
