@@ -389,12 +389,13 @@ def test_an_exit_in_a_task_of_the_users_reaches_for_and_spares_later_passes():
         process.kill()
 
 
-async def test_lanes_that_each_use_up_a_turn_never_share_a_pass_of_the_loop():
+async def test_no_two_lanes_parse_a_whole_block_in_one_pass_of_the_loop():
     shared, events = Shared(1 << 20), []
 
     async def lane(name):
         for _ in range(3):
-            await shared.in_turn(lambda: time.sleep(0.003) or events.append(name))
+            await shared.turn_to_parse(512 << 10)
+            events.append(name)
 
     lanes = asyncio.gather(*map(lane, "abcd"))
     while not lanes.done():

@@ -18,6 +18,7 @@ from asyncpipe.core.scope import Scope, Stop
 T = TypeVar("T")
 
 _TURN_SECONDS = 0.002
+_BYTES_A_PASS = 192 << 10
 
 
 class Lineage(NamedTuple):
@@ -43,23 +44,20 @@ class Shared:
         self.bound: dict[Node, Any] = {}
         self.home = Home()
         self.turn_ends = 0.0
-        self._worked = 0.0  # Seconds of `in_turn` in this pass of the loop.
+        self._parsed = 0  # Bytes, in this pass of the loop.
 
     async def share_loop(self) -> None:
         """Call once `perf_counter()` has passed `turn_ends`, to let the caller's tasks run."""
         await asyncio.sleep(0)
         self.turn_ends = perf_counter() + _TURN_SECONDS
 
-    async def in_turn(self, work: Callable[[], T]) -> T:
-        """For work that many lanes do, which would otherwise take a turn each, back to back."""
-        while self._worked > _TURN_SECONDS:
+    async def turn_to_parse(self, size: int) -> None:
+        """Lanes would otherwise parse a block each, back to back, while their sockets fill up."""
+        while self._parsed > _BYTES_A_PASS:
             await asyncio.sleep(0)
-        if not self._worked:
-            asyncio.get_running_loop().call_soon(setattr, self, "_worked", 0.0)
-        began = perf_counter()
-        result = work()
-        self._worked += perf_counter() - began
-        return result
+        if not self._parsed:
+            asyncio.get_running_loop().call_soon(setattr, self, "_parsed", 0)
+        self._parsed += size
 
 
 class Home(Scope):

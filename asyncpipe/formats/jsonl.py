@@ -16,6 +16,7 @@ _CAN_CLOSE = np.isin(np.arange(256), list(b'}]"0123456789el'))
 
 class JsonLines(Lines):
     kind = "read_jsonl"
+    most_bytes = 160 << 10  # Its objects are several times the size of their text.
 
     def one(self, line: str) -> Any:
         try:

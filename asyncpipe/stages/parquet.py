@@ -17,8 +17,9 @@ from asyncpipe.core.errors import StorageError
 from asyncpipe.core.faults import OnError
 from asyncpipe.core.threads import off_loop
 from asyncpipe.formats import parquet
+from asyncpipe.formats.base import MOST_BYTES
 from asyncpipe.formats.parquet import DAMAGE, Decoder, Pieces, RowGroup
-from asyncpipe.stages.reading import MOST_BYTES, FileNode
+from asyncpipe.stages.reading import FileNode
 from asyncpipe.storage.config import File
 from asyncpipe.storage.reader import RandomFile, open_random
 

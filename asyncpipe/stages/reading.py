@@ -19,7 +19,7 @@ from asyncpipe.core.errors import FormatError, StorageError
 from asyncpipe.core.faults import OnError
 from asyncpipe.core.node import Node, Plan
 from asyncpipe.core.threads import off_loop
-from asyncpipe.formats.base import Fault, Format, Position, Records, Source
+from asyncpipe.formats.base import MOST_BYTES, Fault, Format, Position, Records, Source
 from asyncpipe.formats.compression import HEAD_SIZE, Inflater
 from asyncpipe.formats.text import transcoder
 from asyncpipe.stages.files import ListFiles
@@ -31,8 +31,6 @@ from asyncpipe.storage.reader import OpenFile, open_file
 
 Blocks = AsyncGenerator[bytes, None]
 
-# What is parsed in one turn of the loop.
-MOST_BYTES = 512 << 10
 _FIRST_BYTES = 64 << 10
 _FEWEST_BYTES = 4 << 10
 
@@ -151,7 +149,8 @@ class ReadStream(FileNode):
                 fault = Fault(str(error), source.offset, last=True, error=problem)
                 await self._skip(context, skipped, fault)
                 return
-            outputs = await (off_loop if self.content else context.shared.in_turn)(step)
+            await context.shared.turn_to_parse(len(source.view))
+            outputs = await off_loop(step) if self.content else step()
 
     async def _skip(self, context: Context, skipped: int, fault: Fault) -> int:
         where = f"offset {fault.offset}" if fault.line is None else f"line {fault.line}"
@@ -201,7 +200,7 @@ class _Feed:
         most = self._format.most_records
         if 2 * self._shown >= self._turn_bytes or records > most:
             fitting = self._shown * most // max(1, records)
-            self._turn_bytes = min(MOST_BYTES, max(_FEWEST_BYTES, fitting))
+            self._turn_bytes = min(self._format.most_bytes, max(_FEWEST_BYTES, fitting))
             self._context.meter.notes[_Feed] = self._turn_bytes
         if not self._rest and self._context.stop.requested:
             return False
