@@ -16,7 +16,7 @@ from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import Node
 from asyncpipe.core.pace import MOST_ELEMENTS
-from asyncpipe.core.scope import Stop, heeding, is_our_cancel
+from asyncpipe.core.scope import heeding, is_our_cancel
 from asyncpipe.core.spans import Mark, Replay, Span, bookmark
 from asyncpipe.core.tree import table_problem
 from asyncpipe.executors.calls import around_calls
@@ -24,7 +24,15 @@ from asyncpipe.executors.job import is_async
 from asyncpipe.stages.collating import split
 from asyncpipe.stages.columns import unwrapped
 from asyncpipe.stages.iterating import IteratorThread, elements
-from asyncpipe.stages.lanes import Lane, Laned, count_in, is_in_memory, not_a_lane
+from asyncpipe.stages.lanes import (
+    Lane,
+    Laned,
+    Whole,
+    count_in,
+    is_in_memory,
+    not_a_lane,
+    read_if_small,
+)
 from asyncpipe.stages.mapping import function_name
 from asyncpipe.stages.prefetching import Gathered
 
@@ -33,11 +41,19 @@ def _within(at: After, position: int, inner: After, index: int) -> State:
     return [bookmark(Mark(position, at), Mark(position + 1, at)), inner(index)]
 
 
-def _among(at: After, first: int, starts: list[int], given: int, index: int) -> State:
-    """`starts[k]` is how many outputs came before those of input `first + k`."""
+def _among(
+    at: After,
+    first: int,
+    starts: list[int],
+    given: int,
+    index: int,
+    afters: dict[int, After] | None = None,
+) -> State:
+    """`starts[k]` outputs came before those of input `first + k`, which may have `afters[k]`."""
     lane = bisect_right(starts, given + index) - 1
     count = given + index - starts[lane] + 1
-    return [bookmark(Mark(first + lane, at), Mark(first + lane + 1, at)), count]
+    inner = afters[lane](count - 1) if afters and lane in afters else count
+    return [bookmark(Mark(first + lane, at), Mark(first + lane + 1, at)), inner]
 
 
 class _Expansion:
@@ -51,17 +67,25 @@ class _Expansion:
         self._fn, self._state = fn, state
         self._items = span.items[first - span.start :]
         self.starts: list[int] = []
+        self.afters: dict[int, After] = {}  # Of the lanes whose state is more than a count.
         self.nested: list[Any] = []
         self.stopped = False
 
-    def elements(self, stop: Stop) -> Generator[Any, None, None]:
-        fn, starts, state, count = self._fn, self.starts, self._state, 0
+    def elements(self, context: Context) -> Generator[Any, None, None]:
+        fn, starts, state, count, stop = self._fn, self.starts, self._state, 0, context.stop
         for item in self._items:
             starts.append(count)
             lane = fn(item)
             if state is None and (type(lane) is list or is_in_memory(lane)):
                 count += len(lane)
                 yield from lane
+                continue
+            if state is None and not stop.requested:
+                lane = read_if_small(lane, context)
+            if type(lane) is Whole:
+                items, self.afters[len(starts) - 1], _ = lane.opened(context)
+                count += len(items)
+                yield from items
                 continue
             if is_in_memory(lane) or _needs_loop(lane):
                 self.nested.append(lane)
@@ -117,12 +141,11 @@ class FlatMap(Laned):
                         expansion.nested.append(self._fn(span.items[position - span.start]))
                     else:
                         given, starts = 0, expansion.starts
-                        reading = thread.read(expansion.elements(lanes.stop), on_demand=False)
+                        among = partial(_among, span.at, position, starts, afters=expansion.afters)
+                        reading = thread.read(expansion.elements(lanes), on_demand=False)
                         async with aclosing(reading):
                             async for items in reading:
-                                yield Chunk(
-                                    items, partial(_among, span.at, position, starts, given)
-                                )
+                                yield Chunk(items, partial(among, given))
                                 given += len(items)
                                 del items
                     if expansion.nested:

@@ -143,23 +143,29 @@ def may_be_small(result: Any) -> bool:
     return isinstance(result, Plan) and result._node.may_be_small
 
 
-def read_small_lanes(results: list[Any], context: Context) -> list[Any]:
-    """On a thread. The rest of the lanes are left to be opened as usual, and concurrently.
+def read_if_small(result: Any, context: Context) -> Any:
+    """On a thread: a `Whole`, or else the result as it is.
 
-    So is one that fails here, which then fails again in its turn and is reported as any other.
+    A lane that fails here fails again in its turn, and is then reported as any other.
     """
-    lanes, room = results.copy(), min(_BYTES_IN_ONE_GO, context.shared.budget.limit // 16)
-    now = perf_counter()
-    deadline = now + _SECONDS_IN_ONE_GO
-    for index, result in enumerate(results):
+    if may_be_small(result):
+        node, began = result._node, perf_counter()
         with suppress(Exception):
-            node = result._node if may_be_small(result) else None
-            if node and not _check(node, context) and (chunks := node.read_whole(context)):
+            if not _check(node, context) and (chunks := node.read_whole(context)):
                 items, after, _ = join(chunks)
                 chunk = Chunk(items, partial(tagged, _hash_of_stages(node), after))
-                lanes[index] = Whole(node.name, node.kind, chunk, perf_counter() - now)
-                room -= weigh_all(items)
-        if room < 0 or (now := perf_counter()) > deadline:
+                return Whole(node.name, node.kind, chunk, perf_counter() - began)
+    return result
+
+
+def read_small_lanes(results: list[Any], context: Context) -> list[Any]:
+    """On a thread. If the disk is slow, the rest are left to be opened concurrently."""
+    lanes, room = results.copy(), min(_BYTES_IN_ONE_GO, context.shared.budget.limit // 16)
+    deadline = perf_counter() + _SECONDS_IN_ONE_GO
+    for index, result in enumerate(results):
+        lane = lanes[index] = read_if_small(result, context)
+        room -= weigh_all(lane.chunk.items) if type(lane) is Whole else 0
+        if room < 0 or perf_counter() > deadline:
             break
     return lanes
 

@@ -26,14 +26,13 @@ def mixed(write):
     return [write(content, f"{n:02}.jsonl") for n, content in enumerate(contents)]
 
 
-@pytest.mark.parametrize("cycle", [None, 1, 3])
+@pytest.mark.parametrize("cycle", [None, "flat", 1, 3])
 def test_elements_and_states_are_those_of_the_usual_way(mixed, monkeypatch, cycle):
     def make():
         if cycle is None:
             return ap.read_jsonl(mixed, on_error="skip")
-        return ap.list_files(mixed).interleave(
-            lambda file: ap.read_jsonl(file, on_error="skip"), cycle, 2
-        )
+        files, read = ap.list_files(mixed), lambda file: ap.read_jsonl(file, on_error="skip")
+        return files.flat_map(read) if cycle == "flat" else files.interleave(read, cycle, 2)
 
     read, wholes = ReadStream.read_whole, []
     monkeypatch.setattr(lanes, "_SECONDS_IN_ONE_GO", 60)
