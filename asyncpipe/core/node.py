@@ -25,6 +25,7 @@ class Traits(NamedTuple):
     unseeded: str = ""
     varies: str = ""  # Changes with the epoch, and no repeat numbers its passes.
     reshuffled: bool = False  # Which elements come first changes with the epoch.
+    batched: bool = False  # stop() may end a batch early, which shifts all later ones.
     needs_epoch: str = ""  # Must be run with iterate(epoch=...).
     unresumable: str = ""
     shards: tuple[tuple[int, int], ...] = ()

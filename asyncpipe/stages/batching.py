@@ -46,6 +46,7 @@ class Groups(Node):
     ) -> None:
         self.replays = self.flushes = isinstance(rule(), ByLength)
         super().__init__(source)
+        self.declare(batched=True)
         self.adopts = False  # Set if the batch can be stacked where the workers leave its rows.
         self._rule, self._drop, self.timeout = rule, drop_remainder, timeout
         if timeout is not None:

@@ -35,6 +35,7 @@ class Zip(Node):
 
     def __init__(self, *sources: Node) -> None:
         super().__init__(*sources, inputs=len(sources))
+        self.flushes = self.traits.batched
         self.length = min(lengths) if (lengths := _lengths(sources)) else None
 
     async def run(self, context: Context, state: State) -> Stream:

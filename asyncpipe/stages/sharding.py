@@ -40,7 +40,7 @@ class Shard(Indexed):
         refuse_disagreement(source)
         super().__init__(source, num_shards=num_shards, index=index, remainder=remainder)
         self.num_shards, self.index, self.remainder = num_shards, index, remainder
-        self.flushes = remainder == "pad" and not self.indexed
+        self.flushes = self.traits.batched or (remainder == "pad" and not self.indexed)
         traits = self.traits
         self.declare(
             shards=(*traits.shards, (num_shards, index)),

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 import asyncpipe as ap
-from tests.support import plain, until
+from tests.support import plain, until, wait_until
 
 
 def filled(count):
@@ -212,3 +212,21 @@ async def test_stop_ends_flat_map_at_a_lane_that_is_a_source_itself(lane):
         run.stop()
         received += [x async for x in run]
     assert received == list(range(len(received)))
+
+
+@pytest.mark.parametrize("stage", ["zip", "shard"])
+def test_a_batch_that_stop_ended_early_never_shifts_pairs_or_shards(stage):
+    partners = []
+
+    def numbers():
+        yield from range(3)
+        wait_until(lambda: stage == "shard" or len(partners) >= 6)
+        run.stop()
+        yield from range(3, 100)
+
+    batches = ap.from_iterable(numbers).batch(3)
+    paired = ap.zip(batches, ap.range(100).map(partners.append).batch(3))
+    with (paired if stage == "zip" else batches.shard(1, 0)).iterate() as run:
+        assert len(list(run)) == 2
+        with pytest.raises(ap.StateError, match="stop"):
+            run.state_dict()
