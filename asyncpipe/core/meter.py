@@ -41,5 +41,10 @@ class Meter:
         """Seconds that the next stage has spent waiting for this one."""
         return self.pull_clock + self.pulls_open * now
 
+    def may_skip(self) -> bool:
+        """For lanes, which declare themselves only as they open."""
+        skips = self.lossy or bool(self.skipped)
+        return skips or any(map(Meter.may_skip, list(self.children.values())))
+
     def total_retries(self) -> int:
         return self.retries + sum(child.total_retries() for child in self.children.values())

@@ -23,7 +23,6 @@ from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentTypeError, ElementError, StateError
 from asyncpipe.core.faults import locate
 from asyncpipe.core.memory import weigh_all
-from asyncpipe.core.meter import Meter
 from asyncpipe.core.node import Node
 from asyncpipe.core.spans import checksum
 from asyncpipe.core.threads import off_loop
@@ -142,7 +141,7 @@ class Cache(Node):
         reading = context if self._path is None else context.replace(files_read=files)
         position = 0
         async for items, after, _ in reading.open(self.source, None):
-            lossy = self.traits.lossy or _may_skip(context.meter)
+            lossy = self.traits.lossy or context.meter.may_skip()
             checks = _checks(after, len(items)) if lossy else None
             await filling.add(items, checks)
             yield Chunk(items, partial(_filled, after, partial(_state, position, checks)))
@@ -249,11 +248,6 @@ def _by_value(entry: Any) -> bytes:
     import cloudpickle
 
     return cloudpickle.dumps(entry)  # type: ignore[no-any-return]
-
-
-def _may_skip(meter: Meter) -> bool:
-    """For lanes, which declare themselves only as they open."""
-    return meter.lossy or bool(meter.skipped) or any(map(_may_skip, meter.children.values()))
 
 
 def _checks(after: After, count: int) -> list[int] | None:

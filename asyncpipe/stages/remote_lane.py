@@ -77,7 +77,8 @@ class RemoteLane(Node):
         try:
             threads.start(link.converse)
             while isinstance(message := await link.inbox.get(), tuple):
-                chunk, (totals, files) = message
+                chunk, (totals, files, lossy) = message
+                context.meter.lossy |= lossy
                 _add_totals(context.meter, totals)
                 if context.files_read is not None:
                     context.files_read.update(files)
@@ -255,14 +256,14 @@ class _Progress:
         self._totals: _Totals = {}
         self._files: dict[Any, str] = {}
 
-    def news(self) -> tuple[_Totals, dict[Any, str]]:
+    def news(self) -> tuple[_Totals, dict[Any, str], bool]:
         old_totals, self._totals = self._totals, dict(_totals(self._context.meter, ()))
         old_files, self._files = self._files, dict(self._context.files_read or {})
         totals = {
             path: [a - b for a, b in zip(now, old_totals.get(path, [0] * len(now)), strict=True)]
             for path, now in self._totals.items()
         }
-        return totals, dict(self._files.items() - old_files.items())
+        return totals, dict(self._files.items() - old_files.items()), self._context.meter.may_skip()
 
 
 def _totals(meter: Meter, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], list[float]]]:

@@ -167,3 +167,18 @@ def test_closing_ends_a_worker_whose_lane_is_stuck():
         pid = next(run)
         time.sleep(0.6)
     eventually(lambda: has_ended(pid))
+
+
+@pytest.mark.parametrize("broken_at_first", [True, False])
+def test_a_cache_notices_that_a_lane_skipped_other_errors(broken_at_first):
+    def make(broken):
+        def lane(_):
+            return ap.range(9).map(lambda x: x // (x != 1 or not broken), on_error="skip")
+
+        return ap.range(1).interleave(lane, executor="process").cache()
+
+    with make(broken_at_first).iterate() as run:
+        [next(run) for _ in range(4)]
+        state = run.state_dict()
+    with pytest.raises(ap.StateError, match="other elements"):
+        list(make(not broken_at_first).iterate(state=state))
