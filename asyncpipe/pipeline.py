@@ -23,8 +23,7 @@ from asyncpipe.core.node import Node, Plan
 from asyncpipe.executors.calls import CallOptions, Calls
 from asyncpipe.run import Run
 from asyncpipe.serving import Service
-from asyncpipe.stages import batching, images
-from asyncpipe.stages.caching import Cache
+from asyncpipe.stages import batching
 from asyncpipe.stages.collating import Padding
 from asyncpipe.stages.columns import Column, Columns, adapt, check_arity
 from asyncpipe.stages.device import to_device
@@ -399,6 +398,8 @@ class Pipeline(Plan, Generic[T]):
 
             samples.map(decode).cache().shuffle(10_000).random_map(augment)
         """
+        from asyncpipe.stages.caching import Cache  # Late, to keep `import asyncpipe` quick.
+
         return Pipeline(Cache(self._node, path, key))
 
     def prefetch(
@@ -450,6 +451,8 @@ class Pipeline(Plan, Generic[T]):
 
             samples.batch(256).decode_images((224, 224), input_col="jpg", crop="random", flip=True)
         """
+        from asyncpipe.stages import images  # Late, to keep `import asyncpipe` quick.
+
         node = images.decode_images(
             self._node, size,
             device=device, framework=framework, crop=crop, fraction=fraction, scale=scale,
