@@ -190,7 +190,7 @@ class _Ballot:
     def __init__(self, group: Any) -> None:
         if group is None and dist.group.WORLD not in _ballot_groups:
             _ballot_groups[dist.group.WORLD] = weakref.ref(dist.new_group(backend="gloo"))
-        self._group = _ballot_groups[dist.group.WORLD] if group is None else lambda: group
+        self._get_group = _ballot_groups[dist.group.WORLD] if group is None else lambda: group
 
     def cast(self, status: int, epoch: int) -> tuple[int, int, int]:
         """The worst status of any rank, a rank that has it, and the best status."""
@@ -198,7 +198,7 @@ class _Ballot:
         votes = torch.tensor(
             [status * ranks + dist.get_rank(), -status, epoch, -epoch], device="cpu"
         )
-        dist.all_reduce(votes, dist.ReduceOp.MIN, self._group())
+        dist.all_reduce(votes, dist.ReduceOp.MIN, self._get_group())
         lowest, best, earliest, latest = votes.tolist()
         worst, rank = divmod(lowest, ranks)
         if worst != _FAILED and earliest != -latest:

@@ -15,7 +15,7 @@ from asyncpipe.formats import compression
 T = TypeVar("T")
 
 MAX_RECORD_SIZE = 256 << 20
-MOST_BYTES = 512 << 10  # Parsed in one turn of the loop.
+TURN_BYTES = 512 << 10  # Parsed in one turn of the loop.
 BULK_BELOW = 16 << 10  # Larger records are too few in a block to repay NumPy's overhead.
 
 _NOTHING = memoryview(b"")
@@ -124,7 +124,7 @@ class Format:
 
     kind: str
     # In one turn: more would fall out of the CPU cache before they are used.
-    most_records, most_bytes = 2048, MOST_BYTES
+    most_records, most_bytes = 2048, TURN_BYTES
     encoding = "utf-8"  # Anything else is turned into UTF-8 before `parse` sees it.
     content: tuple[Any, ...] = ()  # The user's functions. With any, `parse` runs on a thread.
 

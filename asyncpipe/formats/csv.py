@@ -41,7 +41,7 @@ class _Plan(NamedTuple):
     columns: list[_Column]
     spelling: Spelling
     asides: Asides | None
-    verbatim: int  # The number of columns, if they are the file's first, in order, as text.
+    verbatim: bool  # The columns are the file's first, in order, as text.
 
 
 class Csv(Text):
@@ -176,7 +176,7 @@ class Csv(Text):
             cells(NUMBERS), cells(DATES), others, layout.dialect.delimiter
         )
         verbatim = all(column[1:] == (place, str) for place, column in enumerate(columns))
-        return _Plan(layout, columns, spelling, asides, verbatim * len(columns))
+        return _Plan(layout, columns, spelling, asides, verbatim)
 
     def _body(self, source: Source, plan: _Plan, data: bytes, start: Position) -> Parse[None]:
         (offset, line), most = start, source.limit + len(b"\r\n")
@@ -221,19 +221,21 @@ class Csv(Text):
                     f"types={{{plan.layout.names[0]!r}: str}}"
                 )
         faults = {row: fault(row, cause) for row, cause in causes.items()}
-        # Rows that are kept as they stand are dealt from the cells, with no list for each column.
-        columns: list[Iterable[Any]] = [iter(cells)] * width if plan.verbatim == width else []
-        for key, place, kind in () if columns else plan.columns:
-            values = texts = cells[place::width]
-            if kind is not str:
-                values, errors = convert(texts, kind, plan.spelling)
-                for index, error in errors.items():
-                    row, cause = int(good[index]), f"{excerpt(texts[index])} in column {key!r}"
-                    own = kind not in KNOWN
-                    faults.setdefault(
-                        row, fault(row, cause, error) if own else fault(row, f"{cause} {error}")
-                    )
-            columns.append(values)
+        columns: list[Iterable[Any]] = []
+        if plan.verbatim and len(plan.columns) == width:
+            columns = [iter(cells)] * width  # Dealt from the cells, with no list for each column.
+        else:
+            for key, place, kind in plan.columns:
+                values = texts = cells[place::width]
+                if kind is not str:
+                    values, errors = convert(texts, kind, plan.spelling)
+                    for index, error in errors.items():
+                        row, cause = int(good[index]), f"{excerpt(texts[index])} in column {key!r}"
+                        own = kind not in KNOWN
+                        faults.setdefault(
+                            row, fault(row, cause, error) if own else fault(row, f"{cause} {error}")
+                        )
+                columns.append(values)
         items: list[Any] = as_rows([column.key for column in plan.columns], columns)
         if faults:
             outcomes = dict(zip(good.tolist(), items, strict=True)) | faults

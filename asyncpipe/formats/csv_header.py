@@ -14,7 +14,7 @@ from asyncpipe.formats.csv_cells import Dialect, Flaw, split
 DELIMITERS = ",;\t|"
 _MOST_TITLES = 8  # More lines of one cell are more likely a table of one column.
 
-NUMBER = re.compile(r"\s*[-+]?\d[\d\s.,:/eE+-]*")
+_NUMBER = re.compile(r"\s*[-+]?\d[\d\s.,:/eE+-]*")
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "-", "?", "."})
 
 
@@ -177,7 +177,7 @@ def is_word(cell: str) -> bool:
 def are_numbers(cells: Iterable[str]) -> bool:
     """Whether those that are not empty are, and there are any."""
     values = [cell for cell in cells if cell.strip()]
-    return bool(values) and all(map(NUMBER.fullmatch, values))
+    return bool(values) and all(map(_NUMBER.fullmatch, values))
 
 
 def _is_prose_comment(row: Row) -> bool:
@@ -189,7 +189,7 @@ def _is_comment(row: Row) -> bool:
 
 
 def _has_number(row: Row) -> bool:
-    return any(map(NUMBER.fullmatch, row.cells))
+    return any(map(_NUMBER.fullmatch, row.cells))
 
 
 def _is_plainly_header(header: Row, body: list[Row], above: list[Row]) -> bool:

@@ -17,7 +17,7 @@ from asyncpipe.core.errors import StorageError
 from asyncpipe.core.faults import OnError
 from asyncpipe.core.threads import off_loop
 from asyncpipe.formats import parquet
-from asyncpipe.formats.base import MOST_BYTES
+from asyncpipe.formats.base import TURN_BYTES
 from asyncpipe.formats.parquet import DAMAGE, Decoder, Pieces, RowGroup
 from asyncpipe.stages.reading import FileNode
 from asyncpipe.storage.config import File
@@ -113,7 +113,7 @@ class ReadParquet(FileNode):
         if isinstance(table, Exception):
             raise table
         rows, size = len(table), self._batch_size or 1
-        fitting = min(MOST_BYTES * rows // max(1, table.nbytes), _MOST_CELLS // table.num_columns)
+        fitting = min(TURN_BYTES * rows // max(1, table.nbytes), _MOST_CELLS // table.num_columns)
         step = max(1, min(fitting, _MOST_ROWS) // size) * size
         for at in range(0, rows, step):
             part = table.slice(at, step)

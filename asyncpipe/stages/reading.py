@@ -19,7 +19,7 @@ from asyncpipe.core.errors import FormatError, StorageError
 from asyncpipe.core.faults import OnError
 from asyncpipe.core.node import Node, Plan
 from asyncpipe.core.threads import off_loop
-from asyncpipe.formats.base import MOST_BYTES, Fault, Format, Position, Records, Source
+from asyncpipe.formats.base import TURN_BYTES, Fault, Format, Position, Records, Source
 from asyncpipe.formats.compression import HEAD_SIZE, Inflater
 from asyncpipe.formats.text import transcoder
 from asyncpipe.stages.files import ListFiles
@@ -102,7 +102,7 @@ class ReadStream(FileNode):
             if not inflater.hungry:
                 return None
             inflater.finish()
-        if len(rest) > min(MOST_BYTES, self._limit):
+        if len(rest) > min(TURN_BYTES, self._limit):
             return None
         for output in self._format.parse(source, Position(), shown(self.file)):
             if output is None:
@@ -213,7 +213,7 @@ class _Feed:
             block = await anext(self._blocks, None)
             self._rest, source.ended = memoryview(block or b""), block is None
         turns = round(len(self._rest) / self._turn_bytes) or 1  # Equal ones, with no small last.
-        self._shown = min(-(-len(self._rest) // turns), MOST_BYTES, source.limit)
+        self._shown = min(-(-len(self._rest) // turns), TURN_BYTES, source.limit)
         source.view, self._rest = self._rest[: self._shown], self._rest[self._shown :]
         return True
 
