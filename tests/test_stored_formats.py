@@ -2,12 +2,16 @@
 
 import json
 import shutil
-from pathlib import Path
+import sys
+
+import pytest
 
 import asyncpipe as ap
-from tests.support import plain
+from tests.stored import samples
+from tests.stored.samples import STORED
+from tests.support import plain, run_with_states, through_json
 
-STORED = Path(__file__).parent / "stored"
+WITH_FILES = json.loads((STORED / "checkpoints-1-files.json").read_text())
 
 
 def lane(n):
@@ -40,3 +44,44 @@ def test_a_disk_cache_of_format_1(tmp_path):
     run = ap.range(20).shuffle(seed=0).enumerate().cache(tmp_path).iterate()
     assert list(run) == list(ap.range(20).shuffle(seed=0).enumerate())
     assert [stage.name for stage in run.stats().stages] == ["cache"]
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    samples.lay_out_files(tmp_path / "files")
+    monkeypatch.chdir(tmp_path / "files")
+
+
+@pytest.mark.parametrize("name", WITH_FILES)
+def test_checkpoints_of_format_1_over_files(files, name):
+    items = WITH_FILES[name]["items"]
+    for cut, state in WITH_FILES[name]["states"].items():
+        rest, later = run_with_states(samples.checkpointed()[name], state=state)
+        assert through_json(rest) == items[int(cut) :]
+        # What a run that began in the old format saves must resume too.
+        for step in 0, 1, len(rest) // 2:
+            assert (
+                plain(list(samples.checkpointed()[name].iterate(state=later[step]))) == rest[step:]
+            )
+
+
+def test_checkpoints_of_format_1_resume_on_other_ranks(files):
+    saved = json.loads((STORED / "checkpoints-1-ranks.json").read_text())
+    runs = [samples.sharded(3, rank).iterate(state=saved["states"]) for rank in range(3)]
+    rest = [name for run in runs for batch in run for name in batch]
+    assert sorted(saved["seen"] + rest) == list(ap.list_files("*.*"))
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="they hash Python 3.11's bytecode")
+@pytest.mark.parametrize("name", samples.cached())
+def test_disk_caches_of_format_1_over_files(files, tmp_path, name):
+    shutil.copytree(STORED / "caches-1" / name.replace(" ", "-"), tmp_path / "cache")
+    run = samples.cached()[name].cache(tmp_path / "cache").iterate()
+    assert plain(list(run)) == plain(list(samples.cached()[name].iterate(epoch=0)))
+    assert [stage.name for stage in run.stats().stages] == ["cache"]
+
+
+def test_a_file_cache_entry_of_format_1(tmp_path):
+    shutil.copytree(STORED / "file-cache-1", tmp_path, dirs_exist_ok=True)
+    storage = samples.cached_storage(tmp_path, answer=pytest.fail)
+    assert list(ap.read_lines(samples.URL, storage=storage)) == ["one", "two"]
