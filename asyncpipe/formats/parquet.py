@@ -1,6 +1,7 @@
 """Parquet through pyarrow, from the byte ranges that it is handed."""
 
 import io
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -20,7 +21,10 @@ _BATCH_BYTES = 4 << 20
 _MOST_BATCH_ROWS = 1 << 14
 _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _LARGEST_GAP = 1024  # Ranges this close are read as one.
-_OVERREAD = 100  # pyarrow reads this far past a column in the files of some old writers.
+# Until this version, parquet-mr left the dictionary page's header out of a column's size, so
+# pyarrow reads a little past each column in its files.
+_SIZES_FIXED_IN = [1, 2, 9]
+_OVERREAD = 100
 
 
 class RowGroup(NamedTuple):
@@ -61,8 +65,9 @@ class Decoder:
         prefixes = tuple(f"{name}." for name in columns or names)
         paths = (f"{metadata.schema.column(i).path}." for i in range(metadata.num_columns))
         leaves = [i for i, path in enumerate(paths) if path.startswith(prefixes)]
+        overread = _OVERREAD if _understates_sizes(metadata.created_by or "") else 0
         self.groups = [
-            _describe(number, metadata.row_group(number), leaves)
+            _describe(number, metadata.row_group(number), leaves, overread)
             for number in range(metadata.num_row_groups)
         ]
 
@@ -83,14 +88,21 @@ class Decoder:
             raise FormatError(f"it should have {group.rows} rows, but has {seen}")
 
 
-def _describe(number: int, group: Any, leaves: list[int]) -> RowGroup:
+def _understates_sizes(writer: str) -> bool:
+    application, _, version = writer.partition(" version ")
+    numbers = [int(digits) for digits in re.findall("[0-9]{1,9}", version.partition("(")[0])]
+    return application.strip() == "parquet-mr" and numbers[:3] < _SIZES_FIXED_IN
+
+
+def _describe(number: int, group: Any, leaves: list[int], overread: int) -> RowGroup:
     chunks = [group.column(leaf) for leaf in leaves]
     ranges: list[tuple[int, int]] = []
     for start, size in sorted((_start(chunk), chunk.total_compressed_size) for chunk in chunks):
+        stop = start + size + overread
         if ranges and start - ranges[-1][1] <= _LARGEST_GAP:
-            ranges[-1] = ranges[-1][0], max(ranges[-1][1], start + size)
+            ranges[-1] = ranges[-1][0], max(ranges[-1][1], stop)
         else:
-            ranges.append((max(0, start), start + size))
+            ranges.append((max(0, start), stop))
     inflated = sum(chunk.total_uncompressed_size for chunk in chunks)
     return RowGroup(number, group.num_rows, ranges, max(1, inflated // max(1, group.num_rows)))
 
@@ -119,11 +131,10 @@ class _Sparse(io.RawIOBase):
 
     def read(self, size: int = -1, /) -> Any:
         for start, piece in self.pieces.items():
-            if start <= self._at and self._at + size <= start + len(piece) + _OVERREAD:
+            if start <= self._at and self._at + size <= start + len(piece):
                 part = memoryview(piece)[self._at - start :][:size]
-                if part or not size:
-                    self._at += size
-                    return part if len(part) == size else bytes(part).ljust(size, b"\0")
+                self._at += size
+                return part
         raise FormatError(f"the footer places a column beyond the data, at offset {self._at}")
 
 

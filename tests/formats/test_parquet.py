@@ -12,6 +12,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.core.errors import FormatError, PipelineError, StateError
+from tests.formats.support import varint
 from tests.storage.server import Server
 
 
@@ -183,3 +184,22 @@ def test_conformance(conformance):
     assert paths
     for path in paths:
         assert list(ap.read_parquet(path)) == pq.read_table(path).to_pylist(), path
+
+
+@pytest.mark.parametrize("writer", [b"parquet-mr", b"parquet-mr version 1.2.8 (build 99)"])
+def test_columns_whose_size_an_old_writer_understated(tmp_path, writer):
+    path, words = tmp_path / "old.parquet", [f"word {n}" for n in range(30)]
+    plain_options = {"compression": "none", "write_statistics": False, "store_schema": False}
+    pq.write_table(pa.table({"word": words}), path, **plain_options)
+    metadata, data = pq.read_metadata(path), path.read_bytes()
+    cut = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+
+    def sizes(size):  # Two of Thrift's 64-bit fields.
+        return (b"\x16" + varint(2 * size)) * 2
+
+    size, ours = metadata.row_group(0).column(0).total_compressed_size, metadata.created_by.encode()
+    footer = data[cut:-8].replace(sizes(size), sizes(size - 14), 1)
+    footer = footer.replace(varint(len(ours)) + ours, varint(len(writer)) + writer)
+    path.write_bytes(data[:cut] + footer + len(footer).to_bytes(4, "little") + b"PAR1")
+    assert pq.read_metadata(path).row_group(0).column(0).total_compressed_size == size - 14
+    assert [row["word"] for row in ap.read_parquet(path)] == words
