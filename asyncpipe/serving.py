@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import dataclasses
 from collections import Counter, deque
 from functools import partial
@@ -49,12 +50,13 @@ class ServiceStats:
 class _Request:
     """The ticket of one caller."""
 
-    __slots__ = ("_late_at", "reply", "worked_on")
+    __slots__ = ("_late_at", "reply", "variables", "worked_on")
 
     def __init__(self, reply: asyncio.Future[Any], late_at: float | None) -> None:
         self.reply = reply
         self._late_at = late_at
         self.worked_on = False
+        self.variables = contextvars.copy_context()
 
     @property
     def abandoned(self) -> bool:

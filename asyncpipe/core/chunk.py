@@ -6,6 +6,7 @@ in another process, so it is pure, holds no elements, and is built with `functoo
 module-level functions, which bind their values at once and can be pickled.
 """
 
+import contextvars
 from bisect import bisect_right
 from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import partial
@@ -21,6 +22,7 @@ class Ticket(Protocol):
     """Stands for the callers of a service who wait for one element."""
 
     worked_on: bool  # A function of the user's has run on the element as it is now grouped.
+    variables: contextvars.Context  # In which the user's functions are called for it.
 
     @property
     def abandoned(self) -> bool:

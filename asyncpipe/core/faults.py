@@ -1,5 +1,6 @@
 """What a failed element means. A stage reports it here and never decides for itself."""
 
+import contextvars
 import inspect
 import logging
 import re
@@ -8,7 +9,7 @@ from typing import Any, Literal
 
 from asyncpipe.core.chunk import Ticket
 from asyncpipe.core.context import Context
-from asyncpipe.core.scope import heeding
+from asyncpipe.core.scope import heeding, stepping
 from asyncpipe.core.threads import off_loop, raisable
 
 OnError = Literal["raise", "skip"] | Callable[[Exception, Any], Any]
@@ -47,7 +48,7 @@ async def report(
     """
     error = locate(error, context, where)
     try:
-        await _consult(context, on_error, error, element, where, endless=ticket is not None)
+        await _consult(context, on_error, error, element, where, ticket)
     except Exception as verdict:
         if ticket is None:
             raise
@@ -62,18 +63,18 @@ async def _consult(
     error: BaseException,
     element: Any,
     where: str,
-    *,
-    endless: bool,
+    ticket: Ticket | None,
 ) -> None:
     if on_error == "raise" or not isinstance(error, Exception):
         raise error
     meter = context.meter
     if callable(on_error):
-        if inspect.isawaitable(handled := await off_loop(on_error, error, element)):
-            await heeding(handled)
+        run = (ticket.variables.copy() if ticket else contextvars.copy_context()).run
+        if inspect.isawaitable(handled := await off_loop(run, on_error, error, element)):
+            await heeding(stepping(run, handled))
     else:
         meter.failures_in_a_row += 1
-        if meter.failures_in_a_row > MOST_SKIPS_IN_A_ROW and not endless:
+        if meter.failures_in_a_row > MOST_SKIPS_IN_A_ROW and ticket is None:
             error.add_note(
                 f"asyncpipe: on_error='skip' gave up after {MOST_SKIPS_IN_A_ROW} failures in a "
                 "row; a function (error, element) as on_error has no such limit"

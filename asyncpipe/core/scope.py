@@ -2,7 +2,8 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+import types
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -160,3 +161,23 @@ def is_our_cancel(error: BaseException) -> bool:
     if isinstance(error, asyncio.CancelledError):
         return bool(task and (task.cancelling() or task in ending))
     return isinstance(error, Exception) and task in ending
+
+
+@types.coroutine
+def stepping(run: Callable[..., Any], awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
+    """Await, with each step between two suspensions made as `run(step, value)`.
+
+    So a setting of the thread can hold for this code alone, while other tasks share the thread.
+    """
+    steps = awaitable.__await__()
+    resume: Callable[[Any], Any] = steps.send
+    value = None
+    while True:
+        try:
+            signal = run(resume, value)
+        except StopIteration as end:
+            return end.value
+        try:
+            resume, value = steps.send, (yield signal)
+        except BaseException as error:
+            resume, value = steps.throw, error

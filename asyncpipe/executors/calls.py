@@ -1,8 +1,7 @@
 """`map`'s options, checked, and what they mean: where the calls run and how many at once."""
 
 import dataclasses
-import types
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from typing import Any, Literal, TypedDict
@@ -13,6 +12,7 @@ from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.faults import OnError
 from asyncpipe.core.node import Node
+from asyncpipe.core.scope import stepping
 from asyncpipe.executors.attempts import RateLimit, Retryable
 from asyncpipe.executors.job import is_async
 from asyncpipe.executors.runners import Around, LoopRunner, Runner, ThreadRunner
@@ -135,19 +135,9 @@ def around_calls(context: Context, source: Node) -> Around:
     return around
 
 
-@types.coroutine
-def stepping(around: Around, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
-    """Await, inside `around` between suspensions only, since other tasks share the thread."""
-    steps = awaitable.__await__()
-    resume: Callable[[Any], Any] = steps.send
-    value = None
-    while True:
-        try:
-            with around():
-                signal = resume(value)
-        except StopIteration as end:
-            return end.value
-        try:
-            resume, value = steps.send, (yield signal)
-        except BaseException as error:
-            resume, value = steps.throw, error
+def awaited_inside(around: Around, awaitable: Awaitable[Any]) -> Awaitable[Any]:
+    def run(resume: Callable[[Any], Any], value: Any) -> Any:
+        with around():
+            return resume(value)
+
+    return awaitable if around is nullcontext else stepping(run, awaitable)

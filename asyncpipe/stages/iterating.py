@@ -15,7 +15,7 @@ from asyncpipe.core.pace import MOST_BYTES, Pace
 from asyncpipe.core.scope import Signal, Stop, ending, is_our_cancel
 from asyncpipe.core.threads import raisable
 from asyncpipe.core.tree import table_problem
-from asyncpipe.executors.calls import stepping
+from asyncpipe.executors.calls import awaited_inside
 from asyncpipe.executors.dispatch import Dispatcher
 from asyncpipe.executors.job import Job
 from asyncpipe.executors.runners import Around, ThreadRunner
@@ -135,7 +135,7 @@ async def pulled(
             waiting = task
             try:
                 step = iterator.__anext__()
-                item = await (step if around is nullcontext else stepping(around, step))
+                item = await (step if around is nullcontext else awaited_inside(around, step))
             except StopAsyncIteration:
                 if left:
                     raise too_short(skip) from None

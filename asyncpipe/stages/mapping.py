@@ -18,11 +18,12 @@ from asyncpipe.core.node import Node
 from asyncpipe.core.scope import is_our_cancel
 from asyncpipe.core.spans import Span
 from asyncpipe.executors.attempts import Attempt, Attempts, call_on, within
-from asyncpipe.executors.calls import Calls, around_calls, plain_runner, stepping
+from asyncpipe.executors.calls import Calls, around_calls, awaited_inside, plain_runner
 from asyncpipe.executors.dispatch import Abandoned, Dispatcher, Outcome
 from asyncpipe.executors.job import Failure, is_async
 from asyncpipe.executors.runners import Runner, TaskRunner
 from asyncpipe.stages.columns import unwrapped
+from asyncpipe.stages.isolation import Call, call_isolated
 from asyncpipe.stages.ledgers import AnyOrder, InOrder
 
 
@@ -128,6 +129,8 @@ class _Running:
     def __init__(self, node: Map, context: Context, state: State) -> None:
         self._node, self._context = node, context
         self._serving = context.shared.serving
+        self._isolated = self._serving and not node.never_async and node.fn is not list
+        self._isolated &= node.kind != "fetch"
         self._tickets: dict[int, Any] = {}
         self._ledger: InOrder | AnyOrder
         ordered = node.calls.ordered and not self._serving
@@ -143,6 +146,8 @@ class _Running:
     def _make_dispatcher(self, ordered: bool) -> Dispatcher:
         node, context, calls = self._node, self._context, self._node.calls
         fn = node.function(context)
+        if self._isolated:
+            fn = functools.partial(call_isolated, fn)
         if context.lineage.rounds and not node.is_async:  # The same workers for every round.
             runner = context.home.keep((context.meter, node), lambda: node.runner(context))
         else:
@@ -190,7 +195,7 @@ class _Running:
     def _awaiting(self, fn: Attempt) -> Attempt:
         timeout, around = self._node.calls.timeout, around_calls(self._context, self._node.source)
         if around is not nullcontext:
-            return lambda item: within(timeout, stepping(around, fn(item)))
+            return lambda item: within(timeout, awaited_inside(around, fn(item)))
         return fn if timeout is None else lambda item: within(timeout, fn(item))
 
     @functools.cached_property
@@ -235,6 +240,8 @@ class _Running:
                     if span.tickets:
                         self._tickets.update(enumerate(span.tickets, span.start))
                     items = node.arguments(self._context, span)
+                    if self._isolated:
+                        items = list(map(Call, items, span.tickets or ()))
                     runs = [(span.start, span.stop)] if self._serving else ledger.admit(span)
                     if runs == [(span.start, span.stop)]:
                         admitted.append((span.start, items))
@@ -261,6 +268,8 @@ class _Running:
         for start, inputs, results, failed, _ in outcomes:
             positions: Sequence[int] = range(start, start + len(results))
             runs.append((start, start + len(results)))
+            if self._isolated:
+                inputs = [call.argument for call in inputs]
             if node.vet(results, failed):
                 good, error = await self._route_failures(start, inputs, results)
                 positions = [start + index for index in good]

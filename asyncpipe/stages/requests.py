@@ -1,6 +1,7 @@
 """What a service adds to the ordinary stages: its source, its tickets, and when a batch leaves."""
 
 import asyncio
+import contextvars
 from collections import Counter, deque
 from collections.abc import Callable
 from time import perf_counter
@@ -94,12 +95,13 @@ class Line(Backlog):
 class BatchTicket:
     """The callers in one batch. If it fails, each goes round again in a batch of their own."""
 
-    __slots__ = ("_items", "_line", "_members", "worked_on")
+    __slots__ = ("_items", "_line", "_members", "variables", "worked_on")
     late = False
 
     def __init__(self, line: Line, items: list[Any], members: list[Ticket]) -> None:
         self._line, self._items, self._members = line, items, members
         self.worked_on = False
+        self.variables = contextvars.copy_context()  # The service's own, and so no caller's.
         line.in_flight += 1
 
     @property

@@ -1,0 +1,60 @@
+"""What a caller gets never depends on, or reveals, the other callers."""
+
+import asyncio
+import contextvars
+
+import pytest
+
+import asyncpipe as ap
+from tests.serving.test_service import outcomes
+
+tenant = contextvars.ContextVar("tenant", default=None)
+
+
+def swap_tenant(name):
+    before = tenant.get()
+    tenant.set(name)
+    return before
+
+
+async def swap_tenant_later(name):
+    await asyncio.sleep(0)
+    return swap_tenant(name)
+
+
+@pytest.mark.parametrize(
+    ("fn", "options"),
+    [
+        (swap_tenant, {}),
+        (swap_tenant, {"executor": "loop"}),
+        (swap_tenant, {"executor": "thread", "timeout": 9, "retries": 1}),
+        (swap_tenant_later, {"concurrency": 2}),
+        (swap_tenant_later, {"timeout": 9, "retries": 1}),
+        (lambda name: swap_tenant_later(name), {}),
+    ],
+)
+async def test_each_call_sees_the_context_variables_of_its_own_caller(fn, options):
+    async def caller(number):
+        tenant.set(number)
+        return await service(f"set by {number}")
+
+    pipe = ap.requests().map(fn, **options).batch(4, collate=list).unbatch()
+    async with pipe.map(lambda before: (before, tenant.get())).serve() as service:
+        results = await asyncio.gather(*map(caller, range(30)))
+    assert results == [(number, f"set by {number}") for number in range(30)]
+
+
+async def test_nothing_set_in_a_batch_a_worker_or_an_error_handler_is_left_for_others():
+    seen = []
+
+    async def handler(error, element):
+        seen.append(swap_tenant(element))
+
+    batched = ap.requests().batch(1).map(lambda batch: [swap_tenant("batch")]).unbatch()
+    in_worker = ap.requests().map(swap_tenant, executor="process", concurrency=1)
+    for pipe in batched, in_worker:
+        async with pipe.serve() as service:
+            assert [await service(name) for name in "abc"] == [None] * 3
+    async with ap.requests().map(int, on_error=handler).serve() as service:
+        await outcomes(service, "abc")
+    assert seen == [None] * 3
