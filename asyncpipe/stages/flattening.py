@@ -23,6 +23,7 @@ from asyncpipe.executors.calls import around_calls
 from asyncpipe.executors.job import is_async
 from asyncpipe.stages.collating import split
 from asyncpipe.stages.columns import unwrapped
+from asyncpipe.stages.isolation import TupleCheck
 from asyncpipe.stages.iterating import IteratorThread, elements
 from asyncpipe.stages.lanes import (
     Lane,
@@ -175,6 +176,7 @@ class Unbatch(Node):
 
     async def run(self, context: Context, state: State) -> Stream:
         saved, skip = state or (None, 0)
+        check_tuples = TupleCheck()
         async for span in Replay(context, self.source, saved).spans:
             first = span.start
             starts: list[int] = []
@@ -185,6 +187,7 @@ class Unbatch(Node):
                 try:
                     rows = split(batch)
                     if group is not None:
+                        check_tuples(batch, len(group))
                         tickets += group.dissolve(len(rows))
                 except Exception as error:
                     if items and group is None:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
 
+from asyncpipe.core import tree
+from asyncpipe.core.errors import ElementError
 from asyncpipe.core.scope import stepping
 
 
@@ -44,3 +46,23 @@ class _Isolated:
 
     def __del__(self) -> None:
         self._call.close()
+
+
+class TupleCheck:
+    """A tuple as long as its batch may be one result for each caller, or fields with rows.
+
+    Such a batch fails, so that its callers run singly. A tuple at the same place that once had
+    another length than its batch has shown that it holds fields.
+    """
+
+    def __init__(self) -> None:
+        self._fields: set[tuple[Any, ...]] = set()
+
+    def __call__(self, batch: Any, callers: int, path: tuple[Any, ...] = ()) -> None:
+        if type(batch) is tuple and path not in self._fields:
+            if len(batch) != callers:
+                self._fields.add(path)
+            elif callers > 1:
+                raise ElementError("a tuple as long as its batch can be dealt out in two ways")
+        for key, part in (tree.branches(batch) or {}).items():
+            self(part, callers, (*path, key))

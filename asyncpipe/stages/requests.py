@@ -110,6 +110,9 @@ class BatchTicket:
         left = [member.abandoned for member in self._members]
         return all(left) if self.worked_on else any(left)
 
+    def __len__(self) -> int:
+        return len(self._members)
+
     def fail(self, error: BaseException) -> None:
         entries = list(zip(self._items, self._land(), strict=True))
         if type(error) is Abandoned:
@@ -124,7 +127,8 @@ class BatchTicket:
         if results != len(self._members):
             raise ElementError(
                 f"a batch of {len(self._members)} requests gave {results} results: between batch "
-                "and unbatch, each function must return one result for each input, in order"
+                "and unbatch, each function must return one result for each input, in order. "
+                "A tuple stands for fields, so return a list of results"
             )
         return self._land()
 

@@ -58,3 +58,19 @@ async def test_nothing_set_in_a_batch_a_worker_or_an_error_handler_is_left_for_o
     async with ap.requests().map(int, on_error=handler).serve() as service:
         await outcomes(service, "abc")
     assert seen == [None] * 3
+
+
+@pytest.mark.parametrize("wrap", [lambda parts: parts, lambda parts: {"scores": parts}])
+async def test_a_tuple_of_one_result_for_each_caller_is_never_transposed(wrap):
+    pipe = ap.requests().batch(8, collate=list).map(lambda batch: wrap(tuple(batch))).unbatch()
+    async with pipe.serve() as service:
+        for count in 2, 3, 2:
+            results = await outcomes(service, [[n] * count for n in range(count)])
+            assert {type(result) for result in results} == {ap.ElementError}
+
+
+async def test_a_tuple_of_fields_is_dealt_out_by_row_at_any_batch_size():
+    async with ap.requests().batch(8).map(lambda b: (b, -b)).unbatch().serve() as service:
+        for count in 2, 3, 2:
+            assert await outcomes(service, range(count)) == [(n, -n) for n in range(count)]
+        assert max(service.stats().batch_sizes) > 1
