@@ -26,6 +26,7 @@ from asyncpipe.stages import collating
 from asyncpipe.stages.filtering import Keyed
 from asyncpipe.stages.grouping import ByCost, ByLength, BySize, Rule
 from asyncpipe.stages.indexed import Indexed
+from asyncpipe.stages.isolation import collate_alike
 from asyncpipe.stages.mapping import Map
 from asyncpipe.stages.requests import batch_requests
 
@@ -199,9 +200,11 @@ class Batch(Map):
             if isinstance(self.groups, IndexGroups):
                 assert self.groups.origin.gatherer is not None
                 return self.groups.origin.gatherer(allocate)
-            if self.groups.adopts and context.allocate is None:
+            if self.groups.adopts and context.allocate is None and not context.shared.serving:
                 return partial(collating.collate_in_place, allocate)
             fn = partial(fn, allocate)
+            if context.shared.serving:
+                fn = partial(collate_alike, fn)
         return partial(_without_keys, fn) if self._keyed else fn
 
     def runner(self, context: Context) -> Runner:

@@ -1,13 +1,18 @@
 """Nothing that a caller of a service gets may depend on, or reveal, the other callers."""
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import CoroutineType
 from typing import Any
+
+import numpy as np
 
 from asyncpipe.core import tree
 from asyncpipe.core.errors import ElementError
 from asyncpipe.core.scope import stepping
+
+_INT64_END = 1 << 63
+_SIMPLE = frozenset({float, bool, str, bytes, type(None)})
 
 
 class Call:
@@ -66,3 +71,26 @@ class TupleCheck:
                 raise ElementError("a tuple as long as its batch can be dealt out in two ways")
         for key, part in (tree.branches(batch) or {}).items():
             self(part, callers, (*path, key))
+
+
+def collate_alike(collate: Callable[[list[Any]], Any], elements: list[Any]) -> Any:
+    """Fails where one element would change the type of another, so that each runs singly."""
+    if len(elements) > 1 and len(set(map(_form, elements))) > 1:
+        raise ElementError("the requests of this batch have different types")
+    return collate(elements)
+
+
+def _form(value: Any) -> Hashable:
+    """All that decides the type of a value in a batch."""
+    kind = type(value)
+    if kind is int:
+        return np.int64 if value < _INT64_END else np.uint64
+    if kind in _SIMPLE:
+        return kind
+    if kind is list:
+        if set(map(type, value)) == {int}:
+            return list, frozenset([_form(max(value))])
+        return list, frozenset(map(_form, value))
+    if hasattr(kind, "dtype") or (parts := tree.branches(value)) is None:
+        return kind, getattr(value, "dtype", None)
+    return kind, tuple((key, _form(part)) for key, part in parts.items())

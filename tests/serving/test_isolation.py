@@ -1,8 +1,10 @@
 """What a caller gets never depends on, or reveals, the other callers."""
 
 import asyncio
+import collections
 import contextvars
 
+import numpy as np
 import pytest
 
 import asyncpipe as ap
@@ -74,3 +76,23 @@ async def test_a_tuple_of_fields_is_dealt_out_by_row_at_any_batch_size():
         for count in 2, 3, 2:
             assert await outcomes(service, range(count)) == [(n, -n) for n in range(count)]
         assert max(service.stats().batch_sizes) > 1
+
+
+Pair = collections.namedtuple("Pair", "x y")
+
+
+@pytest.mark.parametrize("batch", ["batch", "padded_batch"])
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        [np.ones(2, np.uint8), np.ones(2, np.float32)],
+        [1, 1.5, True, 2**63],
+        [[1, 2], [1.5, 2]],
+        [{"x": np.int8(1)}, {"x": 1}],
+        [Pair(1, 2), {"x": 1, "y": 2}],
+    ],
+)
+async def test_a_callers_types_do_not_depend_on_who_shares_the_batch(batch, inputs):
+    async with getattr(ap.requests(), batch)(8).unbatch().serve() as service:
+        alone = [await service(x) for x in inputs]
+        assert repr(await outcomes(service, inputs)) == repr(alone)
