@@ -23,7 +23,7 @@ from asyncpipe.executors.calls import around_calls
 from asyncpipe.executors.job import is_async
 from asyncpipe.stages.collating import split
 from asyncpipe.stages.columns import unwrapped
-from asyncpipe.stages.isolation import TupleCheck
+from asyncpipe.stages.isolation import TupleCheck, detached
 from asyncpipe.stages.iterating import IteratorThread, elements
 from asyncpipe.stages.lanes import (
     Lane,
@@ -188,6 +188,8 @@ class Unbatch(Node):
                     rows = split(batch)
                     if group is not None:
                         check_tuples(batch, len(group))
+                        with around_calls(context, self.source)():
+                            rows = detached(rows)
                         tickets += group.dissolve(len(rows))
                 except Exception as error:
                     if items and group is None:

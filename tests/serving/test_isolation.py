@@ -3,12 +3,14 @@
 import asyncio
 import collections
 import contextvars
+import pickle
 
 import numpy as np
 import pytest
 
 import asyncpipe as ap
 from tests.serving.test_service import outcomes
+from tests.support import plain
 
 tenant = contextvars.ContextVar("tenant", default=None)
 
@@ -96,3 +98,15 @@ async def test_a_callers_types_do_not_depend_on_who_shares_the_batch(batch, inpu
     async with getattr(ap.requests(), batch)(8).unbatch().serve() as service:
         alone = [await service(x) for x in inputs]
         assert repr(await outcomes(service, inputs)) == repr(alone)
+
+
+@pytest.mark.parametrize("wrap", [lambda b: b, list, lambda b: {"rows": (b, list(b), b)}])
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+async def test_a_result_holds_no_other_callers_row(library, wrap):
+    convert = pytest.importorskip(library).asarray
+    async with ap.requests().batch(8).map(lambda b: wrap(convert(b))).unbatch().serve() as service:
+        mine, _ = await outcomes(service, [[1, 2], [0x7777, 0x7777]])
+    for row in mine["rows"] if isinstance(mine, dict) else [mine]:
+        assert plain(np.asarray(row)) == [1, 2]
+        assert getattr(row, "base", None) is None
+        assert b"ww\0\0\0\0\0\0" not in pickle.dumps(row)
