@@ -118,7 +118,7 @@ photos = Row(
 )
 
 
-@photos.ours(needs=f"{_GPU} nvidia")
+@photos.ours(needs=f"{_GPU} nvidia.nvimgcodec simplejpeg cv2")
 def photos_pipeline(n):
     return ap.from_iterable(jpeg.photos(n)).fetch().batch(BATCH).decode_images(IMAGE_SIZE, **ON_GPU)
 

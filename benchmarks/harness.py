@@ -52,7 +52,7 @@ class Contender:
     name: str
     build: Callable
     role: str  # "ours", "peer", "limit", or "aside" for one that is shown but sets no target.
-    needs: str = ""  # Top-level modules, separated by spaces.
+    needs: str = ""  # Modules, separated by spaces.
     share: float = 1
     sync: bool = False  # Use `for` even though `async for` would work.
     marks: Callable | None = None  # In place of the row's.

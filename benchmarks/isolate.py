@@ -45,12 +45,19 @@ class Result:
         return statistics.median(self.samples[unit or next(iter(self.samples))])
 
 
+def is_installed(module):
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # The package that it belongs to is missing too.
+        return False
+
+
 class Entrant:
     """A contender's process. It runs only during `step`, which ends at its next `take_turn`."""
 
     def __init__(self, module, row, contender, n, repeat, stack):
         self.result = Result(contender.name, contender.role, n, "running")
-        missing = [name for name in contender.needs.split() if not importlib.util.find_spec(name)]
+        missing = [name for name in contender.needs.split() if not is_installed(name)]
         if missing:
             self.result.status, self.result.detail = "absent", f"{', '.join(missing)} not installed"
             return

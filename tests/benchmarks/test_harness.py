@@ -17,6 +17,7 @@ counting = Row("counting", "", size=5, expected=np.arange)
 counting.peer("right")(range)
 counting.peer("wrong")(lambda n: range(1, n + 1))
 counting.peer("uninstalled", needs="numpy no_such_package")(range)
+counting.peer("part uninstalled", needs="numpy.no_such_part no_such_package.part")(range)
 
 
 def measured(build, **options):
@@ -44,7 +45,12 @@ def test_a_loader_that_is_spent_after_its_checked_pass_is_refused():
 
 @pytest.mark.parametrize(
     ("name", "status", "detail"),
-    [("right", "ok", ""), ("wrong", "failed", "WrongOutput"), ("uninstalled", "absent", "no_such")],
+    [
+        ("right", "ok", ""),
+        ("wrong", "failed", "WrongOutput"),
+        ("uninstalled", "absent", "no_such"),
+        ("part uninstalled", "absent", "numpy.no_such_part, no_such_package.part"),
+    ],
 )
 def test_every_contender_is_accounted_for(name, status, detail):
     [result] = isolate.run(__name__, counting, [(counting.contenders[name], 5)], 1)
