@@ -1,13 +1,41 @@
+import contextlib
 import os
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
-settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("quick")
+# A machine with a GPU may have nothing but pytest, which is all that `pytest -m gpu` needs.
+with contextlib.suppress(ImportError):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "quick",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("quick")
+
+TESTS = Path(__file__).parent
+PLUGIN_SETTINGS = {
+    "asyncio": ["asyncio_mode", "asyncio_default_fixture_loop_scope"],
+    "timeout": ["timeout"],
+}
+
+
+def pytest_addoption(parser, pluginmanager):
+    """A setting in pyproject.toml for a plugin that is not installed would be an error."""
+    for plugin, names in PLUGIN_SETTINGS.items():
+        for name in () if pluginmanager.has_plugin(plugin) else names:
+            parser.addini(name, f"for pytest-{plugin}, which is not installed")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The other tests import the test extras, even if none of them is to run."""
+    if config.option.markexpr == "gpu" and collection_path.parent == TESTS:
+        return collection_path.name != "gpu"
+    return None
 
 
 @pytest.fixture(scope="session")
