@@ -17,8 +17,9 @@ from asyncpipe.core.errors import ArgumentError, ArgumentTypeError, ElementError
 from asyncpipe.core.node import Node
 from asyncpipe.core.randomness import derive
 from asyncpipe.core.spans import Span
-from asyncpipe.cuda.consumer import Consumer, Target, choose, load
-from asyncpipe.cuda.images import CODEC, GpuRenderer, has_codec
+from asyncpipe.cuda.codec import has_codec, load_codec
+from asyncpipe.cuda.consumer import Consumer, Target, choose
+from asyncpipe.cuda.images import GpuRenderer
 from asyncpipe.cuda.leaves import as_tensors
 from asyncpipe.executors.calls import Calls
 from asyncpipe.executors.crew import Crew
@@ -109,7 +110,7 @@ class DecodeImages(Delivering):
 
     def bind(self) -> Consumer | None:
         if (consumer := super().bind()) is not None:
-            load(CODEC)
+            load_codec()
         return consumer
 
     def arguments(self, context: Context, span: Span) -> list[Any]:
