@@ -16,6 +16,21 @@ def _private_block(size: int) -> NDArray[np.uint8]:
     return np.empty(size, np.uint8)
 
 
+def stack_arrays(allocate: Callable[..., Any], arrays: list[Any], dtype: DTypeLike) -> Any:
+    """Arrays of one shape as a batch. An allocator that has a `stack` method makes it instead."""
+    if (stack := getattr(allocate, "stack", None)) is not None:
+        return stack(arrays, dtype)
+    return copy_rows(arrays, allocate((len(arrays), *arrays[0].shape), dtype))
+
+
+def copy_rows(arrays: list[Any], out: NDArray[Any]) -> NDArray[Any]:
+    if out.ndim == 1:
+        out[:] = arrays
+    elif out.size:
+        np.concatenate(arrays, out=out.reshape(-1, *out.shape[2:]), casting="unsafe")
+    return out
+
+
 class ArrayPool:
     """A block is handed out again only after the last view of its array has died.
 
@@ -24,11 +39,14 @@ class ArrayPool:
     """
 
     def __init__(
-        self, make_block: Callable[[int], Any] = _private_block, smallest: int = 1 << 18
+        self,
+        make_block: Callable[[int], Any] = _private_block,
+        smallest: int = 1 << 18,
+        most_spare: int | None = _SPARE_BLOCKS,
     ) -> None:
         self._make_block = make_block
         self._smallest = smallest
-        self._spare: deque[memoryview] = deque(maxlen=_SPARE_BLOCKS)
+        self._spare: deque[memoryview] = deque(maxlen=most_spare)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         dtype = np.dtype(dtype)

@@ -1,5 +1,9 @@
 """The hand-over: how arrays reach the device without overwriting any that a kernel still reads."""
 
+import contextlib
+import ctypes
+import math
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from asyncpipe.core.errors import DeviceError, ElementError
+from asyncpipe.cuda import idle, shared
 from asyncpipe.cuda.consumer import Consumer
-from asyncpipe.cuda.leaves import is_numeric, is_tensor, map_arrays
+from asyncpipe.cuda.leaves import holds_numbers, is_numeric, is_tensor, map_arrays
 from asyncpipe.cuda.pinned import Ring
 
 Fill = Callable[[Any, Any], object]
 _Work = list[tuple[Any, Any]]  # Each host array or `Pending`, with its place on the device.
+
+_LEAST_GATHERED = 1 << 18
 
 
 class Pending:
@@ -24,13 +31,46 @@ class Pending:
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], fill: Fill) -> None:
         self.shape, self.dtype, self.fill = shape, dtype, fill
 
+    @property
+    def nbytes(self) -> int:
+        """What it counts for in the memory budget."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Allocator:
+    """For the stage just before the copy. Called, it makes a host array as `np.empty` does."""
+
+    def __init__(self, consumer: Consumer, ring: Ring) -> None:
+        self._consumer, self._ring = consumer, ring
+
+    def __call__(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        return self._ring.empty(shape, dtype)
+
+    def stack(self, arrays: list[Any], dtype: Any) -> Any:
+        """Rows from worker processes are not stacked on the host at all, but by the copy."""
+        dtype = np.dtype(dtype)
+        # A lighter batch is collated on the loop, which must not wait for memory to be registered.
+        if len(arrays) * arrays[0].nbytes >= _LEAST_GATHERED and (
+            fill := _from_shared_memory(self._consumer, arrays, dtype)
+        ):
+            return Pending((len(arrays), *arrays[0].shape), dtype, fill)
+        return self._ring.stack(arrays, dtype)
+
 
 class Delivery:
     """`send` blocks, and may be called from several threads."""
 
     def __init__(self, consumer: Consumer, pinned_limit: int) -> None:
         self.consumer = consumer
-        self.ring = Ring(partial(_pin, consumer), pinned_limit)
+        self._key = Ring, consumer.cupy, consumer.ordinal
+        pin = partial(_pin, consumer)
+        # Pinning is so slow that a short epoch would spend most of its time on it.
+        self.ring: Ring = idle.take(self._key) or Ring(pin, pinned_limit)
+        if self.ring.size > pinned_limit:
+            self.ring.close()
+            self.ring = Ring(pin, pinned_limit)
+        self.ring.pin, self.ring.limit = pin, pinned_limit
+        self.allocator = Allocator(consumer, self.ring)
 
     def send(self, element: Any) -> Any:
         """The element with its arrays on the device, complete, and so safe on any stream."""
@@ -92,7 +132,8 @@ class Delivery:
     def _filler(self, source: Any) -> Fill:
         if isinstance(source, Pending):
             return source.fill
-        return partial(_copy, self.ring.stage(source))
+        fill = _from_shared_memory(self.consumer, [source], source.dtype)
+        return fill or partial(_copy, self.ring.stage(source))
 
     def _check_here(self, ordinal: int) -> None:
         if ordinal != self.consumer.ordinal:
@@ -102,7 +143,25 @@ class Delivery:
             )
 
     def close(self) -> None:
-        self.ring.close()
+        self.ring.rest()
+        idle.keep(self._key, self.ring)
+
+
+def _from_shared_memory(consumer: Consumer, arrays: list[Any], dtype: np.dtype[Any]) -> Fill | None:
+    if not (holds_numbers(dtype) and dtype.isnative and all(a.dtype == dtype for a in arrays)):
+        return None
+    pieces = shared.registered(consumer, arrays)
+    return partial(_gather, consumer.cupy.cuda.runtime, pieces, arrays) if pieces else None
+
+
+def _gather(
+    runtime: Any, pieces: list[shared.Piece], arrays: list[Any], out: Any, stream: Any
+) -> object:
+    target = out.data.ptr
+    for source, size in pieces:
+        runtime.memcpyAsync(target, source, size, runtime.memcpyHostToDevice, stream.ptr)
+        target += size
+    return arrays  # Their workers write to the same memory again once they have been dropped.
 
 
 def _copy(host: Any, out: Any, stream: Any) -> None:
@@ -111,6 +170,15 @@ def _copy(host: Any, out: Any, stream: Any) -> None:
 
 def _pin(consumer: Consumer, size: int) -> Any:
     """Not from CuPy's pinned pool, which has no limit and never gives memory back."""
-    cuda = consumer.cupy.cuda
+    runtime = consumer.cupy.cuda.runtime
     with consumer.current():
-        return cuda.PinnedMemoryPointer(cuda.PinnedMemory(size, cuda.runtime.hostAllocPortable), 0)
+        address = runtime.hostAlloc(size, runtime.hostAllocPortable)
+    memory = (ctypes.c_byte * size).from_address(address)
+    weakref.finalize(memory, _unpin, runtime, consumer.ordinal, address).atexit = False
+    return memory
+
+
+def _unpin(runtime: Any, ordinal: int, address: int) -> None:
+    with contextlib.suppress(RuntimeError):  # CUDA has failed, or this is a forked child.
+        runtime.setDevice(ordinal)  # Or this thread would make a context on the first GPU.
+        runtime.freeHost(address)

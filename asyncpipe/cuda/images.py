@@ -1,8 +1,8 @@
-"""JPEGs through nvImageCodec, and then one kernel for the rest of the recipe."""
+"""JPEGs decoded on the device, and then one kernel for the rest of the recipe."""
 
 from __future__ import annotations
 
-import functools
+import queue
 import threading
 from concurrent.futures import CancelledError
 from functools import partial
@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from asyncpipe.core import machine, threads
-from asyncpipe.core.errors import DeviceError, MissingExtra
-from asyncpipe.cuda.consumer import Consumer, load
+from asyncpipe.cuda import idle
+from asyncpipe.cuda.codec import CodecDecoder
+from asyncpipe.cuda.consumer import Consumer
 from asyncpipe.cuda.delivery import Pending
+from asyncpipe.cuda.nvjpeg import HardwareDecoder
 from asyncpipe.executors.crew import Crew
 from asyncpipe.image.batches import Failures, Row
 from asyncpipe.image.headers import Encoded, Turn
@@ -24,33 +25,30 @@ from asyncpipe.image.recipe import Choice, Recipe
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-CODEC = "nvidia.nvimgcodec"
-_DECODER_THREADS = 4  # Enough to keep an H100's decoder busy.
+_DECODERS = 2  # One parses and uploads its batch while the other's is in the engines.
 _BLOCK = 256
 _VIEW = np.dtype("i8,i8,i8,i4,i4,i4,f4")  # `struct View` in render.cu.
 
-
-def has_codec() -> bool:
-    try:
-        return bool(load(CODEC))
-    except MissingExtra:
-        return False
+_compiling = threading.Lock()
+_kernels: dict[tuple[Any, int, str], Any] = {}
 
 
 class GpuRenderer:
-    """Decodes on a stream that never waits for the consumer, so it overlaps the training step."""
+    """Decodes on streams that never wait for the consumer, so it overlaps the training step."""
 
     def __init__(self, recipe: Recipe, crew: Crew, consumer: Consumer) -> None:
         self._recipe, self._crew, self._consumer = recipe, crew, consumer
-        self._lock = threading.Lock()
-        self._decoder: Any = None  # Slow to make, so not here on the loop.
+        self._free_streams: queue.LifoQueue[str] = queue.LifoQueue()
+        for number in range(_DECODERS):
+            self._free_streams.put(f"decode {number}")
         self._closed = False
 
     def render(self, rows: list[Row], failures: Failures) -> Pending:
         recipe, consumer = self._recipe, self._consumer
-        pixels, decoded = self._decode(rows)
+        addresses, owners = self._decode([row.image for row in rows])
+        pixels: list[Any] = addresses  # An array on the host takes the place of each 0.
         # The CPU takes the rest, and so has the last word on what is a bad image.
-        rest = [index for index, each in enumerate(pixels) if each is None]
+        rest = [index for index, address in enumerate(pixels) if not address]
 
         def on_cpu(turn: int) -> None:
             place, image, _ = rows[rest[turn]]
@@ -58,37 +56,72 @@ class GpuRenderer:
 
         self._crew.map(on_cpu, len(rest))
         kept = [(rows[index], pixels[index]) for index in failures.survivors(rows)]
-        fill = partial(_fill, consumer.cupy, recipe, kept, decoded)
+        fill = partial(_fill, consumer.cupy, _kernel(consumer, recipe.dtype), recipe, kept, owners)
         return Pending((len(kept), *recipe.shape), np.dtype(recipe.dtype), fill)
 
-    def _decode(self, rows: list[Row]) -> tuple[list[Any], Any]:
-        """Each image on the device as its file stores it, or None, and the event of their end."""
-        consumer, codec = self._consumer, load(CODEC)
-        stream = consumer.side_stream("decode")
-        sources = [row.image.data for row in rows if row.image.plain_jpeg]
-        # The kernel turns images for free, and by the same reading of the tag as the CPU.
-        params = codec.DecodeParams(apply_exif_orientation=False)
-        with self._lock, consumer.current():
+    def _decode(self, images: list[Encoded]) -> tuple[list[int], object]:
+        consumer = self._consumer
+        key = _Decoders, consumer.cupy, consumer.ordinal
+        name = self._free_streams.get()
+        try:
             if self._closed:
                 raise CancelledError
-            if self._decoder is None:
-                count = max(1, min(_DECODER_THREADS, machine.cores() - 1))
-                self._decoder = codec.Decoder(device_id=consumer.ordinal, max_num_cpu_threads=count)
-            images = iter(self._decoder.decode(sources, params=params, cuda_stream=stream.ptr))
-            decoded = stream.record()
-        return [next(images) if row.image.plain_jpeg else None for row in rows], decoded
+            stream = consumer.side_stream(name)
+            decoders: _Decoders = idle.take(key) or _Decoders(consumer.cupy, consumer.ordinal)
+            try:
+                with consumer.current(), stream:
+                    return decoders.decode(images, stream)
+            finally:
+                idle.keep(key, decoders)
+        finally:
+            self._free_streams.put(name)
 
     def close(self) -> None:
         self._closed = True
-        threads.start(self._release)
 
-    def _release(self) -> None:
-        with self._lock:
-            self._decoder = None
+
+class _Decoders:
+    """The hardware first, and nvImageCodec for what that declines. Each is made when needed."""
+
+    def __init__(self, cupy: Any, ordinal: int) -> None:
+        self._cupy, self._ordinal = cupy, ordinal
+        self._makers: list[Any] = [partial(HardwareDecoder, cupy), partial(CodecDecoder, ordinal)]
+        self._made: list[Any] = []
+
+    def decode(self, images: list[Encoded], stream: Any) -> tuple[list[int], object]:
+        """The address of each finished image, as its file stores it, or 0, and their owners."""
+        addresses, owners = [0] * len(images), []
+        left = [index for index, image in enumerate(images) if image.plain_jpeg]
+        try:
+            for rank, make in enumerate(self._makers):
+                if not left:
+                    break
+                if rank == len(self._made):
+                    self._made.append(make())
+                found, owner = self._made[rank].decode([images[index] for index in left], stream)
+                owners.append(owner)
+                for index, address in zip(left, found, strict=True):
+                    addresses[index] = address
+                left = [index for index in left if not addresses[index]]
+        finally:
+            # A decoder's own buffers are in use until then.
+            stream.record(self._cupy.cuda.Event(block=True, disable_timing=True)).synchronize()
+        return addresses, owners
+
+    def close(self) -> None:
+        self._cupy.cuda.runtime.setDevice(self._ordinal)
+        while self._made:
+            self._made.pop().close()
 
 
 def _fill(
-    cupy: Any, recipe: Recipe, rows: list[tuple[Row, Any]], decoded: Any, out: Any, stream: Any
+    cupy: Any,
+    kernel: Any,
+    recipe: Recipe,
+    rows: list[tuple[Row, Any]],
+    owners: object,
+    out: Any,
+    stream: Any,
 ) -> object:
     uploads = []
 
@@ -98,46 +131,41 @@ def _fill(
         return array
 
     views = [
-        _view(upload(pixels).data.ptr, *image.upright_size, Turn(), choice)
-        if isinstance(pixels, np.ndarray)
-        else _view(_address(pixels, image), image.height, image.width, image.turn, choice)
+        _view(pixels, image.height, image.width, image.turn, choice)
+        if type(pixels) is int
+        else _view(upload(pixels).data.ptr, *image.upright_size, Turn(), choice)
         for (_, image, choice), pixels in rows
     ]
     table = np.array(views, _VIEW).view(np.uint8)
     arrays = upload(table), upload(recipe.levels), out
     numbers = map(np.int32, (*recipe.size, recipe.layout == "CHW"))
     tiles = -(-recipe.size[0] * recipe.size[1] // _BLOCK)
-    stream.wait_event(decoded)
-    _kernel(cupy, recipe.dtype)((len(rows) * tiles,), (_BLOCK,), (*arrays, *numbers))
-    return table, uploads
-
-
-def _address(pixels: Any, image: Encoded) -> int:
-    """The kernel trusts the header's size, so anything else would read out of bounds."""
-    interface = pixels.__cuda_array_interface__
-    packed = interface["strides"] in (None, (3 * image.width, 3, 1))
-    if interface["shape"] != (image.height, image.width, 3) or not packed:
-        raise DeviceError(
-            f"nvImageCodec gave {interface['shape']} with strides {interface['strides']} for a "
-            f"JPEG of {image.height} x {image.width} pixels: decode it with device='cpu'"
-        )
-    address: int = interface["data"][0]
-    return address
+    kernel((len(rows) * tiles,), (_BLOCK,), (*arrays, *numbers))
+    return table, uploads, owners
 
 
 def _view(address: int, height: int, width: int, turn: Turn, choice: Choice) -> tuple[Any, ...]:
     row_step, column_step = 3 * width, 3
-    if turn.transpose:
+    transpose, flip_rows, flip_columns = turn
+    if transpose:
         height, width, row_step, column_step = width, height, column_step, row_step
-    if turn.flip_rows:
+    if flip_rows:
         address, row_step = address + (height - 1) * row_step, -row_step
-    if turn.flip_columns:
+    if flip_columns:
         address, column_step = address + (width - 1) * column_step, -column_step
-    box = choice.box
-    corner = address + box.top * row_step + box.left * column_step
-    return corner, row_step, column_step, box.height, box.width, choice.mirror, choice.gain
+    (top, left, rows, columns), mirror, gain = choice
+    corner = address + top * row_step + left * column_step
+    return corner, row_step, column_step, rows, columns, mirror, gain
 
 
-@functools.cache
-def _kernel(cupy: Any, dtype: str) -> Any:
-    return cupy.RawKernel(Path(__file__).with_name("render.cu").read_text(), f"render_{dtype}")
+def _kernel(consumer: Consumer, dtype: str) -> Any:
+    """Compiled by one thread, since NVRTC can fail if several make its first call together."""
+    key = consumer.cupy, consumer.ordinal, dtype
+    with _compiling:
+        if key not in _kernels:
+            source = Path(__file__).with_name("render.cu").read_text()
+            kernel = consumer.cupy.RawKernel(source, f"render_{dtype}")
+            with consumer.current():
+                kernel.compile()
+            _kernels[key] = kernel
+        return _kernels[key]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from asyncpipe.core import machine, threads
-from asyncpipe.core.arrays import ArrayPool
+from asyncpipe.core.arrays import ArrayPool, copy_rows
 from asyncpipe.cuda.leaves import holds_numbers
 from asyncpipe.executors.crew import Crew
 
@@ -35,11 +35,11 @@ class Ring:
     """
 
     def __init__(self, pin: Callable[[int], Any], limit: int) -> None:
-        self._pin = pin
-        self._limit = limit
+        self.pin = pin
+        self.limit = limit
         self._sizes: dict[int, int] = {}  # Of each live block, by address.
         self._lock = threading.Lock()
-        self._pinned = ArrayPool(self._block, _SMALLEST)
+        self._pinned = self._new_pool()
         self._pageable = ArrayPool()
         self._crew = Crew(min(machine.cores(), _MOST_COPY_THREADS))
 
@@ -74,16 +74,30 @@ class Ring:
         self._crew.map(lambda index: np.copyto(targets[index], sources[index]), count)
         return staged
 
+    def stack(self, arrays: list[Any], dtype: DTypeLike) -> NDArray[Any]:
+        """Several threads fill one batch, so that few batches need to be in memory at once."""
+        out = self.empty((len(arrays), *arrays[0].shape), dtype)
+        rows = _PIECE * len(arrays) // (out.nbytes + 1) + 1
+        if rows >= len(arrays) or out.dtype.hasobject:
+            return copy_rows(arrays, out)
+        parts = [slice(start, start + rows) for start in range(0, len(arrays), rows)]
+        self._crew.map(lambda index: copy_rows(arrays[parts[index]], out[parts[index]]), len(parts))
+        return out
+
+    def _new_pool(self) -> ArrayPool:
+        # The limit bounds the spare blocks, and one that was dropped would have to be pinned again.
+        return ArrayPool(self._block, _SMALLEST, most_spare=None)
+
     def _block(self, wanted: int) -> Any:
         # Pinning is slow, so a little room to spare lets growing shapes share a block.
         step = 1 << (int(wanted).bit_length() - 3)
         size = -(-int(wanted) // step) * step
         with self._lock:
-            if self.size + size > self._limit >= size:
+            if self.size + size > self.limit >= size:
                 self._drop_misfits(wanted)
-            if self.size + size > self._limit:
+            if self.size + size > self.limit:
                 raise _Full
-            memory = self._pin(size)
+            memory = self.pin(size)
             address = np.frombuffer(memory, np.uint8).ctypes.data
             self._sizes[address] = size
         # Only the finalizer owns the memory, so that it decides where that is freed.
@@ -94,11 +108,16 @@ class Ring:
     def _drop_misfits(self, wanted: int) -> None:
         """The shapes have changed if no block would do, in use or not."""
         if not any(wanted <= size <= 2 * wanted for size in self._sizes.copy().values()):
-            stale, self._pinned = self._pinned, ArrayPool(self._block, _SMALLEST)
+            stale, self._pinned = self._pinned, self._new_pool()
             stale.close()
 
+    def rest(self) -> None:
+        """Between runs, keep only what is slow to get again."""
+        self._pageable, stale = ArrayPool(), self._pageable
+        stale.close()
+
     def close(self) -> None:
-        self._limit = 0
+        self.limit = 0
         for part in self._crew, self._pinned, self._pageable:
             part.close()
 

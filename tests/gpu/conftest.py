@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from asyncpipe.cuda import idle, nvjpeg
+from asyncpipe.cuda.codec import has_codec
 from tests.gpu import simulated
 
 SHIM = """
@@ -48,12 +50,19 @@ def compile_for_cpu(tmp_path_factory):
     return build
 
 
+@pytest.fixture(autouse=True)
+def nothing_is_kept_for_the_next_test():
+    yield
+    idle.release()
+
+
 @pytest.fixture
 def simulation(monkeypatch, compile_for_cpu):
     cupy = simulated.make_cupy(compile_for_cpu)
     codec = simulated.make_nvimgcodec(cupy)
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setitem(sys.modules, "nvidia.nvimgcodec", codec)
+    monkeypatch.setattr(nvjpeg, "libraries", lambda: None)
     # PyTorch, if another test has loaded it, must not be handed a simulated stream.
     if torch := sys.modules.get("torch"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -93,7 +102,7 @@ def hardware():
     return SimpleNamespace(
         cupy=cupy,
         with_torch=with_torch,
-        with_kernels=lambda: pytest.importorskip("nvidia.nvimgcodec"),
+        with_kernels=lambda: has_codec() or pytest.skip("needs nvImageCodec"),
         keep_busy=functools.partial(cupy.RawKernel(SPIN, "spin"), (1,), (1,), (np.int64(2e7),)),
         real=True,
     )

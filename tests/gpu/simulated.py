@@ -1,4 +1,4 @@
-"""Stand-ins for CuPy and nvImageCodec that keep the behaviour which makes real ones dangerous.
+"""Stand-ins for CuPy, nvImageCodec and nvJPEG that keep what makes the real ones dangerous.
 
 A stream runs nothing until someone waits for it, so every missing wait gives wrong numbers.
 A freed block goes straight back to the pool of the stream that allocated it. A copy from pinned
@@ -10,13 +10,14 @@ import ctypes
 import io
 import itertools
 import threading
+import time
 import weakref
 from collections import defaultdict, deque
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
-from PIL import Image
 
 POISON = 0xAB
 
@@ -25,6 +26,7 @@ def make_cupy(kernels, devices=2):
     lock, handles = threading.RLock(), itertools.count(100)
     streams, pools = {}, defaultdict(list)
     record = SimpleNamespace(pinned={}, pinned_ever=[], copies=[], blocks=0, devices_used=set())
+    record.registered, record.gathered, record.compiled = {}, 0, []
 
     class Local(threading.local):
         def __init__(self):
@@ -86,18 +88,23 @@ def make_cupy(kernels, devices=2):
         def __exit__(self, *error):
             set_device(self.previous)
 
-    class PinnedMemory:
-        def __init__(self, size, flags=0):
-            record.devices_used.add(local.device)
-            self.block = np.full(size, POISON, np.uint8)
-
-    def pinned_pointer(memory, offset):
-        block = memory.block
-        buffer = (ctypes.c_byte * len(block)).from_buffer(block)
+    def host_alloc(size, flags):
+        record.devices_used.add(local.device)
+        block = np.full(size, POISON, np.uint8)
         record.pinned[block.ctypes.data] = block
-        record.pinned_ever.append(len(block))
-        weakref.finalize(buffer, record.pinned.pop, block.ctypes.data)
-        return buffer
+        record.pinned_ever.append(size)
+        return block.ctypes.data
+
+    def host_register(address, size, flags):
+        record.devices_used.add(local.device)
+        assert address not in record.registered
+        record.registered[address] = size
+
+    def copy_async(target, source, size, kind, stream):
+        windows = record.registered.copy().items()
+        assert any(start <= source and source + size <= start + room for start, room in windows)
+        record.gathered += size
+        streams[stream].append(lambda: ctypes.memmove(target, source, size))
 
     class ndarray:
         def __init__(self, shape, dtype):
@@ -158,6 +165,7 @@ def make_cupy(kernels, devices=2):
             kernel = getattr(library, name)
             current_stream().queue.append(lambda: library.launch(kernel, *grid, *block, *values))
 
+        launch.compile = lambda: (time.sleep(0.05), record.compiled.append(name))
         return launch
 
     def current_stream(device=-1):
@@ -181,8 +189,6 @@ def make_cupy(kernels, devices=2):
         Device=Device,
         Event=Event,
         ExternalStream=lambda ptr, device_id: Stream(ptr=ptr, device_id=device_id),
-        PinnedMemory=PinnedMemory,
-        PinnedMemoryPointer=pinned_pointer,
         Stream=Stream,
         get_current_stream=current_stream,
         is_available=lambda: devices > 0,
@@ -190,7 +196,13 @@ def make_cupy(kernels, devices=2):
             deviceSynchronize=lambda: [Stream(ptr=ptr).synchronize() for ptr in list(streams)],
             getDevice=lambda: local.device,
             getDeviceCount=count_devices,
+            freeHost=record.pinned.pop,
+            hostAlloc=host_alloc,
             hostAllocPortable=1,
+            hostRegister=host_register,
+            hostUnregister=record.registered.pop,
+            memcpyAsync=copy_async,
+            memcpyHostToDevice=1,
             setDevice=set_device,
         ),
     )
@@ -227,7 +239,7 @@ def make_torch_cuda(cupy):
 
 
 def make_nvimgcodec(cupy):
-    codec = SimpleNamespace(DecodeParams=SimpleNamespace, decoded=[], refused=set())
+    codec = SimpleNamespace(DecodeParams=SimpleNamespace, decoded=[], refused=set(), decoders=[])
 
     class Decoded:
         def __init__(self, pixels, stream):
@@ -239,6 +251,7 @@ def make_nvimgcodec(cupy):
     class Decoder:
         def __init__(self, device_id, max_num_cpu_threads):
             assert device_id == cupy.cuda.runtime.getDevice()
+            codec.decoders.append(weakref.ref(self))
 
         def decode(self, sources, *, params, cuda_stream):
             assert not params.apply_exif_orientation
@@ -247,6 +260,8 @@ def make_nvimgcodec(cupy):
             return [None if data in codec.refused else self.one(data, stream) for data in sources]
 
         def one(self, data, stream):
+            from PIL import Image  # Only the tests of images need it.
+
             try:  # The end marker makes a truncated file pass, as it does on the real one.
                 pixels = np.array(Image.open(io.BytesIO(data + b"\xff\xd9")).convert("RGB"))
             except OSError:
@@ -255,3 +270,54 @@ def make_nvimgcodec(cupy):
 
     codec.Decoder = Decoder
     return codec
+
+
+class Nvjpeg:
+    """nvJPEG's C interface on a GPU with JPEG engines. Each function returns a status."""
+
+    def __init__(self, cupy):
+        self._cupy = cupy
+        self.batches, self.failing, self.handles = [], set(), {}
+        self._numbers = itertools.count(1)
+
+    def _create(self, *arguments):
+        handle = ctypes.cast(arguments[-1], ctypes.POINTER(ctypes.c_void_p))
+        handle[0] = number = next(self._numbers)
+        self.handles[number] = None
+        return 0
+
+    def _destroy(self, handle):
+        del self.handles[handle.value]
+        return 0
+
+    nvjpegCreateEx = nvjpegJpegStateCreate = nvjpegJpegStreamCreate = _create
+    nvjpegDestroy = nvjpegJpegStateDestroy = nvjpegJpegStreamDestroy = _destroy
+
+    def nvjpegJpegStreamParseHeader(self, handle, data, length, header):
+        self.handles[header.value] = data
+        return 0
+
+    def nvjpegDecodeBatchedSupported(self, handle, header, answer):
+        progressive = b"\xff\xc2" in self.handles[header.value]
+        ctypes.cast(answer, ctypes.POINTER(ctypes.c_int))[0] = progressive
+        return 0
+
+    def nvjpegDecodeBatchedInitialize(self, handle, state, count, threads, output_format):
+        self.handles[state.value] = count
+        return 0
+
+    def nvjpegDecodeBatched(self, handle, state, data, lengths, outputs, stream):
+        from PIL import Image
+
+        count = self.handles[state.value]
+        addresses = ctypes.cast(data, ctypes.POINTER(ctypes.c_void_p))[:count]
+        self.batches.append(files := list(map(ctypes.string_at, addresses, lengths)))
+        if self.failing.intersection(files):
+            return 3
+        planes = (ctypes.c_int64 * 8 * count).from_address(outputs)
+        for file, (target, _, _, _, pitch, *_) in zip(files, planes, strict=True):
+            image = Image.open(io.BytesIO(file)).convert("RGB")
+            assert pitch == 3 * image.width
+            write = partial(ctypes.memmove, target, image.tobytes(), pitch * image.height)
+            self._cupy.cuda.Stream(ptr=stream).queue.append(write)
+        return 0

@@ -1,5 +1,7 @@
 """On the simulation the kernel's own source runs, compiled for the CPU, after Pillow's decoder."""
 
+# ruff: noqa: E402
+
 import shutil
 import subprocess
 import sys
@@ -8,10 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+for module in "PIL", "cv2", "simplejpeg":
+    pytest.importorskip(module, reason="needs the image extra")
+
 import asyncpipe as ap
 from asyncpipe import cuda, image
 from asyncpipe.core.errors import DeviceError, MissingExtra
+from asyncpipe.cuda import idle, nvjpeg
 from asyncpipe.image import ImageError
+from tests.gpu import simulated
 from tests.gpu.test_prefetch import eventually
 from tests.image.pictures import encode, furthest, picture, pillow, psnr
 
@@ -121,6 +128,61 @@ def test_the_cpu_decodes_only_what_the_gpu_cannot(simulation):
     assert sorted(simulation.codec.decoded) == sorted(set(FILES) - set(OTHERS))
     assert furthest(ours[FILES.index(JPEGS[5])], pillow(JPEGS[5], SIZE)) <= 1
     assert eventually(lambda: not simulation.cupy.record.blocks)
+
+
+def test_the_engines_take_what_they_can_and_a_batch_that_fails_there_is_not_lost(
+    simulation, monkeypatch
+):
+    simulation.with_kernels()
+    library = simulated.Nvjpeg(simulation.cupy)
+    monkeypatch.setattr(nvjpeg, "libraries", lambda: (library, library))
+    library.failing.add(JPEGS[7])
+    progressive = encode(picture(40, 60), progressive=True)
+    files = [JPEGS[0], progressive, OTHERS[0], *JPEGS[1:]]
+    for ours, data in zip(fetched(decoded(files, "cuda")), files, strict=True):
+        assert furthest(ours, pillow(data, SIZE)) <= 1
+    assert sorted(library.batches) == sorted([JPEGS[:4], JPEGS[4:]])
+    assert sorted(simulation.codec.decoded) == sorted([progressive, *JPEGS[4:]])
+    idle.release()
+    assert not library.handles
+
+
+def test_the_kernel_is_compiled_once_and_decoders_are_kept_until_idle(simulation, monkeypatch):
+    simulation.with_kernels()
+    decoders = simulation.codec.decoders
+    for _ in range(5):
+        list(decoded(JPEGS * 3, "cuda"))
+    assert simulation.cupy.record.compiled == ["render_uint8"]
+    assert 1 <= len(decoders) <= 2 and all(decoder() for decoder in decoders)
+    idle.release()
+    monkeypatch.setattr(idle, "IDLE_SECONDS", 0.05)
+    list(decoded(JPEGS, "cuda"))
+    assert eventually(lambda: not any(decoder() for decoder in decoders))
+
+
+def test_the_import_hides_only_complaints_about_codecs_that_we_do_not_use(tmp_path):
+    (tmp_path / "nvidia").mkdir()
+    (tmp_path / "nvidia" / "__init__.py").touch()
+    lines = b"Failed to load nvtiff library!\nno nvjpeg\n[ERROR] [nvjpeg2k_ext] Failed\n"
+    (tmp_path / "nvidia" / "nvimgcodec.py").write_text(f"import os; os.write(2, {lines})")
+    program = (
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from asyncpipe.cuda import codec; "
+        "assert codec.has_codec(); print('nvtiff, later', file=sys.stderr)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stderr == "no nvjpeg\nnvtiff, later\n"
+
+
+def test_every_kind_of_jpeg_may_share_a_batch(gpu, least_decibels):
+    """The hardware takes only some of these, and must leave the others to nvImageCodec."""
+    kinds = [{"subsampling": n} for n in range(3)]
+    kinds += [{"progressive": True}, {"mode": "L"}, {"optimize": True}, {"keep_rgb": True}]
+    kinds += [{"restart_marker_rows": 1}]
+    sizes = [(1, 1), (7, 9), (65, 63), (375, 500), (17, 4100)]
+    files = [encode(picture(*size), quality=95, **kind) for size in sizes for kind in kinds]
+    results = zip(fetched(decoded(files, "cuda")), files, strict=True)
+    decibels = [psnr(ours, pillow(data, SIZE)) for ours, data in results]
+    assert min(decibels) >= least_decibels, np.round(decibels).reshape(len(sizes), -1)
 
 
 def test_pixels_of_another_size_than_the_headers_never_reach_the_kernel(simulation, monkeypatch):

@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+import functools
 import gc
 import sys
 import threading
@@ -12,6 +13,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.core.errors import ArgumentError, DeviceError, MissingExtra
+from asyncpipe.cuda import idle
 from tests.gpu import simulated
 
 WIDTH = 1 << 15  # Two rows of it are large enough to be pinned.
@@ -22,6 +24,11 @@ Pair = namedtuple("Pair", "left right")
 class Sample:
     values: np.ndarray
     name: str
+
+
+def on_a_loop(test):
+    """For an async test, since these run without pytest-asyncio too."""
+    return functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
 
 
 def numbered(count, **options):
@@ -74,6 +81,7 @@ def test_no_tensor_is_overwritten_under_a_queued_kernel(hardware, side_stream):
         assert corrupted(hardware, batches, torch.clone, torch.Tensor.cpu) == []
 
 
+@on_a_loop
 async def test_the_same_holds_under_async_for(gpu):
     copies = []
     with gpu.cupy.cuda.Stream(non_blocking=True):
@@ -102,6 +110,7 @@ def test_a_later_map_works_on_the_consumers_stream(gpu, executor):
     assert seen == [(stream.ptr, {i}) for i in range(20)]
 
 
+@on_a_loop
 async def test_a_stream_chosen_with_use_survives_a_map_on_the_loop(gpu):
     cuda = gpu.cupy.cuda
     stream = cuda.Stream().use()
@@ -181,7 +190,8 @@ def eventually(condition):
 
 
 @pytest.mark.parametrize("ending", ["end", "break", "error"])
-def test_no_buffer_outlives_the_run(simulation, ending):
+def test_no_buffer_outlives_the_run_for_long(simulation, monkeypatch, ending):
+    monkeypatch.setattr(idle, "IDLE_SECONDS", 0.05)
     record = simulation.cupy.record
     pipe = numbered(20).enumerate().map(lambda pair: 1 / (ending != "error" or pair[0] < 5))
     with pytest.raises(ZeroDivisionError) if ending == "error" else nullcontext():
@@ -189,6 +199,28 @@ def test_no_buffer_outlives_the_run(simulation, ending):
             if ending == "break":
                 break
     assert record.pinned_ever and eventually(lambda: not record.pinned and not record.blocks)
+
+
+def test_later_passes_use_the_pinned_buffers_of_the_first(simulation):
+    record = simulation.cupy.record
+    for _ in range(10):
+        assert len(list(numbered(1))) == 1
+    assert len(record.pinned_ever) <= 4 and len(record.pinned) == len(record.pinned_ever)
+    list(numbered(1).iterate(memory_limit=1 << 10))
+    assert eventually(lambda: not record.pinned)
+
+
+def test_two_runs_at_once_do_not_share_buffers(gpu):
+    list(numbered(8))
+    for i, batches in enumerate(zip(numbered(30), numbered(30), strict=True)):
+        assert all((batch["top"].get() == i).all() for batch in batches)
+
+
+def test_large_batches_are_stacked_in_parts_to_the_same_values(gpu):
+    rows = [np.arange(i, i + 300_000, dtype=np.int32 if i % 5 else np.int64) for i in range(23)]
+    pipe = ap.from_iterable(rows).batch(13)
+    for ours, theirs in zip(pipe.prefetch(device="cuda"), pipe, strict=True):
+        assert ours.dtype == theirs.dtype and np.array_equal(ours.get(), theirs)
 
 
 def test_a_stalled_consumer_bounds_the_batches_on_the_device(simulation):
@@ -212,6 +244,7 @@ def test_a_checkpoint_moves_between_devices(gpu):
     assert len(pipe(device="cuda")) == 10
 
 
+@on_a_loop
 async def test_a_service_runs_its_model_on_the_device(gpu):
     pipe = ap.requests().batch(4).prefetch(device="cuda").map(lambda x: x.copy().get() * 2)
     async with pipe.unbatch().serve() as service:

@@ -26,7 +26,9 @@ Extent = tuple[int, int]  # Offset and size.
 LARGE = 32 << 10  # Anything smaller is cheaper to send through the socket.
 _MADV_REMOVE = 9
 _MFD_CLOEXEC = 1
+_MREMAP_MAYMOVE = 1
 _forks = 0
+_arenas: "weakref.WeakValueDictionary[int, Memory]" = weakref.WeakValueDictionary()  # By id.
 
 
 def _count_fork() -> None:
@@ -64,6 +66,8 @@ def _libc() -> ctypes.CDLL:
     span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
     libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     libc.mmap.restype = ctypes.c_ssize_t
+    libc.mremap.argtypes = [*span, ctypes.c_size_t, ctypes.c_int]
+    libc.mremap.restype = ctypes.c_ssize_t
     libc.munmap.argtypes = span
     libc.madvise.argtypes = [*span, ctypes.c_int]
     return libc
@@ -73,12 +77,32 @@ def attach(descriptor: int) -> Memory:
     # Before Python 3.13 the mmap module keeps a descriptor for as long as any result is held.
     size = os.fstat(descriptor).st_size
     access = mmap.PROT_READ | mmap.PROT_WRITE
-    address = _libc().mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
+    memory = _own(_libc().mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0), size)
+    _arenas[id(memory)] = memory
+    return memory
+
+
+def map_again(memory: Memory, offset: int, size: int) -> Memory:
+    """A part of an arena at a second address, which stays mapped for as long as it is held."""
+    return _own(_libc().mremap(ctypes.addressof(memory) + offset, 0, size, _MREMAP_MAYMOVE), size)
+
+
+def _own(address: int, size: int) -> Memory:
     if address == -1:
         raise OSError(ctypes.get_errno(), "cannot map shared memory")
     memory = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(memory, _libc().munmap, address, size).atexit = False
     return memory
+
+
+def locate(array: NDArray[Any]) -> tuple[Memory, int] | None:
+    """The arena and the offset of an array whose bytes lie in one, in order and without gaps."""
+    owner: Any = array.base
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if id(owner) not in _arenas or not array.flags.c_contiguous:
+        return None
+    return owner, array.ctypes.data - ctypes.addressof(owner)
 
 
 class Slot:
