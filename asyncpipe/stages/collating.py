@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncpipe.core import checks
+from asyncpipe.core.arrays import stack_arrays
 from asyncpipe.core.errors import ArgumentError, ElementError
 from asyncpipe.core.tree import branches, leaves, rebuild, table_problem
 
@@ -108,13 +109,7 @@ def _stack(allocate: Allocate, items: list[Any], kinds: set[type], path: Path) -
         raise _mismatch(
             path, f"the shapes {_listed(shapes)} differ. Use padded_batch, or collate=list"
         )
-    out = allocate((len(arrays), *arrays[0].shape), _common_dtype(arrays, path))
-    if out.ndim == 1:
-        out[:] = arrays
-    elif out.size:
-        flat_out = out.reshape(-1, *out.shape[2:])
-        np.concatenate(arrays, out=flat_out, casting="unsafe")
-    return out
+    return stack_arrays(allocate, arrays, _common_dtype(arrays, path))
 
 
 def _of_several_kinds(items: list[Any], kinds: set[type], path: Path) -> Any:

@@ -67,7 +67,7 @@ class ToDevice(Delivering):
         return self.delivery(context).send
 
     def run(self, context: Context, state: State) -> Stream:
-        return super().run(context.replace(allocate=self.delivery(context).ring.empty), state)
+        return super().run(context.replace(allocate=self.delivery(context).allocator), state)
 
 
 class _PassAllocator(Node):
