@@ -1,5 +1,17 @@
 """Fast, exactly resumable data loading on asyncio."""
 
+from asyncpipe.calls.attempts import RateLimit
+from asyncpipe.constructors import (
+    concatenate,
+    from_arrays,
+    from_iterable,
+    from_queue,
+    list_files,
+    mix,
+    range,
+    requests,
+    zip,
+)
 from asyncpipe.core.checks import AUTOTUNE
 from asyncpipe.core.errors import (
     ArgumentError,
@@ -15,7 +27,6 @@ from asyncpipe.core.errors import (
     StorageError,
     WorkerError,
 )
-from asyncpipe.executors.attempts import RateLimit
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.readers import (
     Feature,
@@ -28,18 +39,7 @@ from asyncpipe.readers import (
     read_webdataset,
 )
 from asyncpipe.run import Run
-from asyncpipe.serving import Service, ServiceStats
-from asyncpipe.sources import (
-    concatenate,
-    from_arrays,
-    from_iterable,
-    from_queue,
-    list_files,
-    mix,
-    range,
-    requests,
-    zip,
-)
+from asyncpipe.serving.service import Service, ServiceStats
 from asyncpipe.storage.config import File, Storage
 from asyncpipe.tuning.report import StageStats, Stats
 

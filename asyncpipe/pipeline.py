@@ -15,23 +15,23 @@ from collections.abc import (
 )
 from typing import Any, Generic, Literal, TypeVar, Unpack, overload
 
+from asyncpipe.calls.options import CallOptions, Calls
 from asyncpipe.core import checks
 from asyncpipe.core.checks import AUTOTUNE, Autotune
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.faults import OnError
 from asyncpipe.core.node import Node, Plan
-from asyncpipe.executors.calls import CallOptions, Calls
+from asyncpipe.elements.collating import Padding
+from asyncpipe.elements.columns import Column, Columns, adapt, check_arity
 from asyncpipe.run import Run
-from asyncpipe.serving import Service
+from asyncpipe.serving.service import Service
+from asyncpipe.sources.iterables import Apply
 from asyncpipe.stages import batching
-from asyncpipe.stages.collating import Padding
-from asyncpipe.stages.columns import Column, Columns, adapt, check_arity
 from asyncpipe.stages.device import to_device
 from asyncpipe.stages.fetch import Fetch
 from asyncpipe.stages.filtering import Filter, RandomMap, TakeWhile
 from asyncpipe.stages.flattening import FlatMap, Unbatch
 from asyncpipe.stages.interleave import Interleave
-from asyncpipe.stages.iterables import Apply
 from asyncpipe.stages.mapping import Map
 from asyncpipe.stages.prefetching import Prefetch, Progress
 from asyncpipe.stages.sharding import Shard
@@ -398,7 +398,7 @@ class Pipeline(Plan, Generic[T]):
 
             samples.map(decode).cache().shuffle(10_000).random_map(augment)
         """
-        from asyncpipe.stages.caching import Cache  # Late, to keep `import asyncpipe` quick.
+        from asyncpipe.cache.stage import Cache  # Late, to keep `import asyncpipe` quick.
 
         return Pipeline(Cache(self._node, path, key))
 

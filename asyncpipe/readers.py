@@ -19,8 +19,8 @@ from asyncpipe.formats.features import Feature, Features
 from asyncpipe.formats.rows import column_names
 from asyncpipe.formats.text import Lines
 from asyncpipe.pipeline import Pipeline
-from asyncpipe.stages.files import Files, ListFiles
-from asyncpipe.stages.reading import FileNode, ReadFiles, ReadStream
+from asyncpipe.sources.files import Files, ListFiles
+from asyncpipe.sources.reading import FileNode, ReadFiles, ReadStream
 from asyncpipe.storage.config import File, Storage
 
 __all__ = [
@@ -186,7 +186,7 @@ def read_parquet(
         shard: `(num_shards, index)`, to download and read only every n-th row group.
     """
     require("pyarrow.parquet", "arrow")
-    from asyncpipe.stages.parquet import ReadParquet
+    from asyncpipe.sources.parquet import ReadParquet
 
     if batch_size is not None:
         batch_size = checks.integer("batch_size", batch_size)

@@ -9,10 +9,10 @@ from threading import Lock
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
-from asyncpipe import checkpoints
 from asyncpipe.core.chunk import After, Chunk
 from asyncpipe.core.engine import Engine
 from asyncpipe.core.node import Node
+from asyncpipe.plan import checkpoints
 from asyncpipe.tuning.report import Stats, measure
 
 T = TypeVar("T", covariant=True)

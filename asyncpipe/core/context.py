@@ -12,7 +12,7 @@ from asyncpipe.core.chunk import Chunk, State, Stream, refused
 from asyncpipe.core.memory import Budget, Hold
 from asyncpipe.core.meter import Meter
 from asyncpipe.core.node import Node
-from asyncpipe.core.randomness import Dice, derive
+from asyncpipe.core.randomness import Seed, derive
 from asyncpipe.core.scope import Scope, Stop
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Shared:
     def __init__(self, memory_limit: int, *, serving: bool = False) -> None:
         self.budget = Budget(memory_limit)
         self.serving = serving
-        self.seeds: dict[Dice, int] = {}
+        self.seeds: dict[Seed, int] = {}
         self.bound: dict[Node, Any] = {}
         self.home = Home()
         self.turn_ends = 0.0
@@ -139,7 +139,7 @@ class Context:
         self.scope.defer(partial(hold.set, 0))
         return hold
 
-    def seed(self, dice: Dice) -> int:
+    def seed(self, dice: Seed) -> int:
         return self.shared.seeds.get(dice, self.lineage.lane_seed if dice.drawn else dice.seed)
 
     def random_key(self, node: Node, *, varies: bool = True) -> int:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from asyncpipe.core.chunk import Ticket
 from asyncpipe.core.context import Context
-from asyncpipe.core.scope import heeding, stepping
+from asyncpipe.core.scope import cancellable, stepping
 from asyncpipe.core.threads import off_loop, raisable
 
 OnError = Literal["raise", "skip"] | Callable[[Exception, Any], Any]
@@ -71,7 +71,7 @@ async def _consult(
     if callable(on_error):
         run = (ticket.variables.copy() if ticket else contextvars.copy_context()).run
         if inspect.isawaitable(handled := await off_loop(run, on_error, error, element)):
-            await heeding(stepping(run, handled))
+            await cancellable(stepping(run, handled))
     else:
         meter.failures_in_a_row += 1
         if meter.failures_in_a_row > MOST_SKIPS_IN_A_ROW and ticket is None:

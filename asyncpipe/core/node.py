@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from asyncpipe.core.chunk import Chunk, State, Stream
-from asyncpipe.core.randomness import Dice
+from asyncpipe.core.randomness import Seed
 
 if TYPE_CHECKING:
     from asyncpipe.core.context import Context
@@ -61,7 +61,7 @@ class Node:
     inner = False  # A part of the stage that follows it, sharing that stage's name and meter.
     bounded = False  # The user capped its read-ahead, so the run adds none.
     may_be_small = False  # `read_whole` is worth a try.
-    dice: Dice | None = None
+    dice: Seed | None = None
     learned = 0  # The concurrency that the autotuner last settled on; only a hint.
     content: tuple[Any, ...] = ()  # Functions and data that decide the output, for a disk cache.
 
@@ -69,7 +69,7 @@ class Node:
         self.inputs = inputs
         self.settings = settings
         self.name = self.kind
-        self.passes = Dice(0)  # Counts the epochs of a pipeline with no random stage.
+        self.passes = Seed(0)  # Counts the epochs of a pipeline with no random stage.
         if len(inputs) > 1:
             columns = zip(*(source.traits for source in inputs), strict=True)
             self.traits = Traits(*(next(filter(None, values), values[0]) for values in columns))
@@ -102,7 +102,7 @@ class Node:
         self.traits = self.traits._replace(**traits)
 
     def declare_random(self, seed: int | None, *, varies: bool = True) -> None:
-        self.dice = Dice(seed)
+        self.dice = Seed(seed)
         self.settings["seed"] = seed
         self.declare(
             random_stages=self.traits.random_stages + 1,

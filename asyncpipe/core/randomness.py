@@ -22,7 +22,7 @@ _FEISTEL_ROUNDS = 6
 _TABLE_MASK = (1 << 18) - 1
 
 
-class Dice:
+class Seed:
     """The only thing in a node that changes: its seed, if that was drawn, and its next epoch."""
 
     __slots__ = ("drawn", "next_epoch", "seed")
@@ -99,7 +99,7 @@ class Permutation:
         return row * side + column
 
 
-class _Seed:
+class _QuickSeedSequence:
     """Seeds a bit generator several times faster than a SeedSequence does."""
 
     def __init__(self, *parts: int) -> None:
@@ -109,21 +109,21 @@ class _Seed:
         digest = hashlib.blake2b(repr(self._parts).encode()).digest()
         return np.frombuffer(digest, dtype, n_words)
 
-    def spawn(self, n_children: int) -> list[_Seed]:
+    def spawn(self, n_children: int) -> list[_QuickSeedSequence]:
         first = getattr(self, "_spawned", 0)
         self._spawned = first + n_children
-        return [_Seed(*self._parts, child) for child in range(first, self._spawned)]
+        return [_QuickSeedSequence(*self._parts, child) for child in range(first, self._spawned)]
 
 
 @functools.cache
 def _numpy_random() -> Any:
     # Loaded on first use: numpy.random is a third of the import budget.
-    np.random.bit_generator.ISpawnableSeedSequence.register(_Seed)
+    np.random.bit_generator.ISpawnableSeedSequence.register(_QuickSeedSequence)
     return np.random
 
 
 def generator(key: int, position: int) -> np.random.Generator:
     """The generator that belongs to one element."""
     random = _numpy_random()
-    rng: np.random.Generator = random.Generator(random.PCG64(_Seed(key, position)))
+    rng: np.random.Generator = random.Generator(random.PCG64(_QuickSeedSequence(key, position)))
     return rng

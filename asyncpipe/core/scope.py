@@ -140,17 +140,17 @@ def _ended(task: asyncio.Task[Any]) -> None:
         task.exception()  # An error on the way out concerns nobody, so asyncio need not log it.
 
 
-def heed_cancel() -> None:
+def raise_if_cancelled() -> None:
     if asyncio.current_task() in ending:
         raise asyncio.CancelledError
 
 
-async def heeding(awaitable: Awaitable[T]) -> T:
+async def cancellable(awaitable: Awaitable[T]) -> T:
     """Await something of the user's, and end even if that swallowed our cancel."""
     try:
         return await awaitable
     finally:
-        heed_cancel()
+        raise_if_cancelled()
 
 
 def is_our_cancel(error: BaseException) -> bool:

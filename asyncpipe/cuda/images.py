@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from asyncpipe.calls.parallel import ParallelLoop
 from asyncpipe.cuda import idle
 from asyncpipe.cuda.codec import CodecDecoder
 from asyncpipe.cuda.consumer import Consumer
 from asyncpipe.cuda.delivery import Pending
 from asyncpipe.cuda.nvjpeg import HardwareDecoder
-from asyncpipe.executors.crew import Crew
 from asyncpipe.image.batches import Failures, Row
 from asyncpipe.image.headers import Encoded, Turn
 from asyncpipe.image.pixels import decode_whole
@@ -36,8 +36,8 @@ _kernels: dict[tuple[Any, int, str], Any] = {}
 class GpuRenderer:
     """Decodes on streams that never wait for the consumer, so it overlaps the training step."""
 
-    def __init__(self, recipe: Recipe, crew: Crew, consumer: Consumer) -> None:
-        self._recipe, self._crew, self._consumer = recipe, crew, consumer
+    def __init__(self, recipe: Recipe, parallel: ParallelLoop, consumer: Consumer) -> None:
+        self._recipe, self._parallel, self._consumer = recipe, parallel, consumer
         self._free_streams: queue.LifoQueue[str] = queue.LifoQueue()
         for number in range(_DECODERS):
             self._free_streams.put(f"decode {number}")
@@ -54,7 +54,7 @@ class GpuRenderer:
             place, image, _ = rows[rest[turn]]
             pixels[rest[turn]] = failures.attempt(place, decode_whole, image)
 
-        self._crew.map(on_cpu, len(rest))
+        self._parallel.map(on_cpu, len(rest))
         kept = [(rows[index], pixels[index]) for index in failures.survivors(rows)]
         fill = partial(_fill, consumer.cupy, _kernel(consumer, recipe.dtype), recipe, kept, owners)
         return Pending((len(kept), *recipe.shape), np.dtype(recipe.dtype), fill)

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from asyncpipe.calls.parallel import ParallelLoop
 from asyncpipe.core import machine, threads
 from asyncpipe.core.arrays import ArrayPool, copy_rows
 from asyncpipe.cuda.leaves import holds_numbers
-from asyncpipe.executors.crew import Crew
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -41,7 +41,7 @@ class Ring:
         self._lock = threading.Lock()
         self._pinned = self._new_pool()
         self._pageable = ArrayPool()
-        self._crew = Crew(min(machine.cores(), _MOST_COPY_THREADS))
+        self._parallel = ParallelLoop(min(machine.cores(), _MOST_COPY_THREADS))
 
     @property
     def size(self) -> int:
@@ -71,7 +71,7 @@ class Ring:
         source, target = (np.ravel(array), staged.ravel()) if flat else (array, staged)
         count = min(len(source), array.nbytes // _PIECE + 1)
         sources, targets = np.array_split(source, count), np.array_split(target, count)
-        self._crew.map(lambda index: np.copyto(targets[index], sources[index]), count)
+        self._parallel.map(lambda index: np.copyto(targets[index], sources[index]), count)
         return staged
 
     def stack(self, arrays: list[Any], dtype: DTypeLike) -> NDArray[Any]:
@@ -81,7 +81,9 @@ class Ring:
         if rows >= len(arrays) or out.dtype.hasobject:
             return copy_rows(arrays, out)
         parts = [slice(start, start + rows) for start in range(0, len(arrays), rows)]
-        self._crew.map(lambda index: copy_rows(arrays[parts[index]], out[parts[index]]), len(parts))
+        self._parallel.map(
+            lambda index: copy_rows(arrays[parts[index]], out[parts[index]]), len(parts)
+        )
         return out
 
     def _new_pool(self) -> ArrayPool:
@@ -118,7 +120,7 @@ class Ring:
 
     def close(self) -> None:
         self.limit = 0
-        for part in self._crew, self._pinned, self._pageable:
+        for part in self._parallel, self._pinned, self._pageable:
             part.close()
 
 

@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from asyncpipe.calls.processes import arena
 from asyncpipe.core import threads
 from asyncpipe.cuda.consumer import Consumer
-from asyncpipe.executors.processes import arena
 
 Piece = tuple[int, int]  # An address and a size.
 

@@ -11,9 +11,9 @@ import numpy as np
 from asyncpipe.core import checks
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.formats.base import Fault, Parse, Position, Records, Source, excerpt, sift
-from asyncpipe.formats.csv_asides import Asides, learn_asides
 from asyncpipe.formats.csv_cells import Dialect, Flaw, Table, split
 from asyncpipe.formats.csv_header import DELIMITERS, Layout, Unclear, find_layout, sample_rows
+from asyncpipe.formats.csv_non_data import NonDataRows, learn_non_data_rows
 from asyncpipe.formats.csv_values import DATES, KNOWN, NUMBERS, Spelling, convert
 from asyncpipe.formats.rows import as_rows, column_names
 from asyncpipe.formats.text import Text
@@ -40,7 +40,7 @@ class _Plan(NamedTuple):
     layout: Layout
     columns: list[_Column]
     spelling: Spelling
-    asides: Asides | None
+    non_data: NonDataRows | None
     verbatim: bool  # The columns are the file's first, in order, as text.
 
 
@@ -169,14 +169,14 @@ class Csv(Text):
             return (row[place] for row in rows for place in chosen)
 
         all_data = 0 in typed and typed[0][1] is str
-        asides = None if all_data else learn_asides(layout, lines_above)
+        non_data = None if all_data else learn_non_data_rows(layout, lines_above)
         numeric = any(column.kind in NUMBERS for column in columns)
         others = chain.from_iterable(row.cells for row in layout.body if numeric)
         spelling = self._spelling.learn(
             cells(NUMBERS), cells(DATES), others, layout.dialect.delimiter
         )
         verbatim = all(column[1:] == (place, str) for place, column in enumerate(columns))
-        return _Plan(layout, columns, spelling, asides, verbatim)
+        return _Plan(layout, columns, spelling, non_data, verbatim)
 
     def _body(self, source: Source, plan: _Plan, data: bytes, start: Position) -> Parse[None]:
         (offset, line), most = start, source.limit + len(b"\r\n")
@@ -213,8 +213,8 @@ class Csv(Text):
             return Fault(cause, start.offset + begin, start.line + line + 1, raw, error=error)
 
         cells, width, good, causes = self._even_out(table, plan.layout)
-        if plan.asides is not None and cells:
-            for index, what in plan.asides.find(cells, width, start.line + table.lines[good[0]]):
+        if plan.non_data is not None and cells:
+            for index, what in plan.non_data.find(cells, width, start.line + table.lines[good[0]]):
                 causes[int(good[index])] = (
                     f"this looks like a row of {what}, and not like data. Remove it, or pass "
                     "skip_lines= or on_error='skip'; to keep it, pass "

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from asyncpipe.calls.parallel import ParallelLoop
 from asyncpipe.core.randomness import draws
-from asyncpipe.executors.crew import Crew
 from asyncpipe.image.headers import Encoded, ImageError, examine
 from asyncpipe.image.recipe import DRAWS, Choice, Recipe
 
@@ -64,7 +64,7 @@ class CpuRenderer(NamedTuple):
     """Each image is written straight into its place in the batch."""
 
     recipe: Recipe
-    crew: Crew
+    parallel: ParallelLoop
     allocate: Callable[..., Any]
 
     def render(self, rows: list[Row], failures: Failures) -> Any:
@@ -74,6 +74,6 @@ class CpuRenderer(NamedTuple):
             place, image, choice = rows[index]
             failures.attempt(place, self.recipe.render, image, choice, out[index])
 
-        self.crew.map(one, len(rows))
+        self.parallel.map(one, len(rows))
         kept = failures.survivors(rows)
         return out if len(kept) == len(rows) else out[kept]

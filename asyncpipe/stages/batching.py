@@ -8,6 +8,8 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from asyncpipe.calls.options import Calls, around_calls
+from asyncpipe.calls.runners import LightOrThreadRunner, Runner
 from asyncpipe.core import checks, machine
 from asyncpipe.core.arrays import ArrayPool
 from asyncpipe.core.buffer import Buffer
@@ -15,20 +17,18 @@ from asyncpipe.core.chunk import Chunk, State, Stream, join
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ElementError
 from asyncpipe.core.faults import locate
+from asyncpipe.core.indexed import Indexed
 from asyncpipe.core.memory import weigh
 from asyncpipe.core.node import ENDLESS, Node
 from asyncpipe.core.pace import Pace
 from asyncpipe.core.scope import is_our_cancel
 from asyncpipe.core.spans import Replay, Spans, spans
-from asyncpipe.executors.calls import Calls, around_calls
-from asyncpipe.executors.runners import LightOrThreadRunner, Runner
-from asyncpipe.stages import collating
+from asyncpipe.elements import collating
+from asyncpipe.elements.grouping import ByCost, ByLength, BySize, Rule
+from asyncpipe.serving.isolation import collate_alike
+from asyncpipe.serving.requests import batch_requests
 from asyncpipe.stages.filtering import Keyed
-from asyncpipe.stages.grouping import ByCost, ByLength, BySize, Rule
-from asyncpipe.stages.indexed import Indexed
-from asyncpipe.stages.isolation import collate_alike
 from asyncpipe.stages.mapping import Map
-from asyncpipe.stages.requests import batch_requests
 
 _LIGHT_BYTES = 1 << 18  # Copying this much takes about as long as a hop to a thread.
 _MOST_COPY_THREADS = 8

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from asyncpipe.calls.options import Calls
+from asyncpipe.calls.runners import Around
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import Node
 from asyncpipe.cuda.consumer import Consumer, Target, choose
 from asyncpipe.cuda.delivery import Delivery
 from asyncpipe.cuda.leaves import as_tensors
-from asyncpipe.executors.calls import Calls
-from asyncpipe.executors.runners import Around
 from asyncpipe.stages.mapping import Map
 
 

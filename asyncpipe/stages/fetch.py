@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from asyncpipe.calls.job import Job
+from asyncpipe.calls.options import Calls
+from asyncpipe.calls.runners import Runner, TaskRunner, ThreadRunner
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ElementError
 from asyncpipe.core.node import Node
 from asyncpipe.core.threads import off_loop
-from asyncpipe.executors.calls import Calls
-from asyncpipe.executors.job import Job
-from asyncpipe.executors.runners import Runner, TaskRunner, ThreadRunner
-from asyncpipe.stages.columns import Column, Columns, OnColumns, adapt
+from asyncpipe.elements.columns import Column, Columns, OnColumns, adapt
 from asyncpipe.stages.mapping import Map
 from asyncpipe.storage import local
 from asyncpipe.storage.config import DEFAULT, File, Storage, checked_storage, is_local

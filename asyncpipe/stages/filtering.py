@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe.calls.job import Failure, are_flags
+from asyncpipe.calls.options import Calls
 from asyncpipe.core.chunk import Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import Node
 from asyncpipe.core.randomness import generator
 from asyncpipe.core.spans import Span
-from asyncpipe.executors.calls import Calls
-from asyncpipe.executors.job import Failure, are_flags
 from asyncpipe.stages.mapping import Map, function_name
 
 _FEW = 256  # Below this, calling NumPy costs more than it saves.

@@ -11,21 +11,20 @@ from functools import partial
 from types import GeneratorType
 from typing import Any
 
+from asyncpipe.calls.iterating import IteratorThread, elements
+from asyncpipe.calls.job import is_async
+from asyncpipe.calls.options import around_calls
 from asyncpipe.core import faults
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import Node
 from asyncpipe.core.pace import MOST_ELEMENTS
-from asyncpipe.core.scope import heeding, is_our_cancel
+from asyncpipe.core.scope import cancellable, is_our_cancel
 from asyncpipe.core.spans import Mark, Replay, Span, bookmark
 from asyncpipe.core.tree import table_problem
-from asyncpipe.executors.calls import around_calls
-from asyncpipe.executors.job import is_async
-from asyncpipe.stages.collating import split
-from asyncpipe.stages.columns import unwrapped
-from asyncpipe.stages.isolation import TupleCheck, detached
-from asyncpipe.stages.iterating import IteratorThread, elements
-from asyncpipe.stages.lanes import (
+from asyncpipe.elements.collating import split
+from asyncpipe.elements.columns import unwrapped
+from asyncpipe.lanes.opening import (
     Lane,
     Laned,
     Whole,
@@ -34,6 +33,7 @@ from asyncpipe.stages.lanes import (
     not_a_lane,
     read_if_small,
 )
+from asyncpipe.serving.isolation import TupleCheck, detached
 from asyncpipe.stages.mapping import function_name
 from asyncpipe.stages.prefetching import Gathered
 
@@ -152,7 +152,7 @@ class FlatMap(Laned):
                     if expansion.nested:
                         last = position + len(expansion.starts) - 1
                         lane = expansion.nested.pop()
-                        lane = await heeding(lane) if inspect.isawaitable(lane) else lane
+                        lane = await cancellable(lane) if inspect.isawaitable(lane) else lane
                         resumed = inner if last == position else None
                         stream = Lane(lane).run(self.lane_context(lanes, last), resumed)
                         async with aclosing(stream):

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncpipe.calls.options import Calls
+from asyncpipe.calls.parallel import ParallelLoop
 from asyncpipe.core import checks, faults, machine, tree
 from asyncpipe.core.arrays import ArrayPool
 from asyncpipe.core.checks import AUTOTUNE
@@ -21,13 +23,11 @@ from asyncpipe.cuda.codec import has_codec, load_codec
 from asyncpipe.cuda.consumer import Consumer, Target, choose
 from asyncpipe.cuda.images import GpuRenderer
 from asyncpipe.cuda.leaves import as_tensors
-from asyncpipe.executors.calls import Calls
-from asyncpipe.executors.crew import Crew
+from asyncpipe.elements.columns import OnColumns
 from asyncpipe.image.batches import CpuRenderer, Failures, Renderer, plan
 from asyncpipe.image.headers import MAX_PIXELS
 from asyncpipe.image.pixels import library
 from asyncpipe.image.recipe import Recipe
-from asyncpipe.stages.columns import OnColumns
 from asyncpipe.stages.device import Delivering, to_device
 
 _CPU_BATCHES = 2  # The threads go on to the next batch while the last images of one finish.
@@ -121,15 +121,19 @@ class DecodeImages(Delivering):
 
     def function(self, context: Context) -> Callable[[Any], Any]:
         recipe, options, keep = self._recipe, self._options, context.home.keep
-        crew = keep((self, Crew), partial(Crew, options.concurrency or machine.cores()))
+        parallel = keep(
+            (self, ParallelLoop), partial(ParallelLoop, options.concurrency or machine.cores())
+        )
         renderer: Renderer
         finish: Callable[[Any], Any] | None
         if self.target is None:
-            renderer = CpuRenderer(recipe, crew, context.allocate or keep(self, ArrayPool).empty)
+            renderer = CpuRenderer(
+                recipe, parallel, context.allocate or keep(self, ArrayPool).empty
+            )
             finish = as_tensors if options.framework == "torch" else None
         else:
             delivery = self.delivery(context)
-            renderer = keep(self, partial(GpuRenderer, recipe, crew, delivery.consumer))
+            renderer = keep(self, partial(GpuRenderer, recipe, parallel, delivery.consumer))
             finish = delivery.send
         key = context.random_key(self) if recipe.is_random else 0
         # A service's batch must keep a row for each caller; failing it has each tried alone.

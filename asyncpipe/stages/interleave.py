@@ -12,6 +12,7 @@ from functools import partial
 from time import perf_counter, process_time, thread_time
 from typing import Any, Literal
 
+from asyncpipe.calls.options import Calls, Placement
 from asyncpipe.core import machine
 from asyncpipe.core.buffer import Buffer
 from asyncpipe.core.chunk import After, Chunk, State, Stream, join
@@ -24,8 +25,7 @@ from asyncpipe.core.pace import MOST_BYTES
 from asyncpipe.core.scope import Signal, is_our_cancel
 from asyncpipe.core.spans import Mark, Replay, bookmark
 from asyncpipe.core.threads import off_loop
-from asyncpipe.executors.calls import Calls, Placement
-from asyncpipe.stages.lanes import (
+from asyncpipe.lanes.opening import (
     Lane,
     Laned,
     Whole,
@@ -69,7 +69,7 @@ class Interleave(Laned):
         self.content = (fn,)
         self.remote = executor == "process"
         if self.remote:
-            from asyncpipe.stages.remote_lane import RemoteLane
+            from asyncpipe.lanes.remote import RemoteLane
 
             Calls("process").check_fits(is_async=False, on_device=source.traits.device is not None)
             fn, fn_executor = partial(RemoteLane, fn, owner=self), "loop"

@@ -10,6 +10,12 @@ from typing import Any, cast
 
 import numpy as np
 
+from asyncpipe.calls.attempts import Attempt, Attempts, call_on, within
+from asyncpipe.calls.dispatch import Abandoned, Dispatcher, Outcome
+from asyncpipe.calls.job import Failure, is_async
+from asyncpipe.calls.ledgers import AnyOrder, InOrder
+from asyncpipe.calls.options import Calls, around_calls, awaited_inside, plain_runner
+from asyncpipe.calls.runners import Runner, TaskRunner
 from asyncpipe.core import faults
 from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream
 from asyncpipe.core.context import Context
@@ -17,14 +23,8 @@ from asyncpipe.core.errors import Dropped
 from asyncpipe.core.node import Node
 from asyncpipe.core.scope import is_our_cancel
 from asyncpipe.core.spans import Span
-from asyncpipe.executors.attempts import Attempt, Attempts, call_on, within
-from asyncpipe.executors.calls import Calls, around_calls, awaited_inside, plain_runner
-from asyncpipe.executors.dispatch import Abandoned, Dispatcher, Outcome
-from asyncpipe.executors.job import Failure, is_async
-from asyncpipe.executors.runners import Runner, TaskRunner
-from asyncpipe.stages.columns import unwrapped
-from asyncpipe.stages.isolation import Call, call_isolated
-from asyncpipe.stages.ledgers import AnyOrder, InOrder
+from asyncpipe.elements.columns import unwrapped
+from asyncpipe.serving.isolation import Call, call_isolated
 
 
 def function_name(fn: Callable[..., Any]) -> str:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, PipelineError
+from asyncpipe.core.indexed import Indexed, View
 from asyncpipe.core.node import ENDLESS, Node
 from asyncpipe.core.spans import Span, spans
-from asyncpipe.stages.indexed import Indexed, View
 
 if TYPE_CHECKING:
-    from asyncpipe.stages.indexed import Indices
+    from asyncpipe.core.indexed import Indices
 
 
 def refuse_disagreement(node: Node) -> None:

@@ -8,11 +8,11 @@ import numpy as np
 from asyncpipe.core.chunk import After, Chunk, State, Stream, join
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, StateError
+from asyncpipe.core.indexed import Indexed, View
 from asyncpipe.core.node import Node
 from asyncpipe.core.pace import Pace
 from asyncpipe.core.randomness import Permutation, derive, draws_below
 from asyncpipe.core.spans import Mark, Replay, Span, bookmark
-from asyncpipe.stages.indexed import Indexed, View
 
 _SMALLEST_BLOCK = 128
 _DRAWS_AT_ONCE = 4096

@@ -5,8 +5,8 @@ from functools import partial
 from asyncpipe.core.chunk import Chunk, State, Stream, numbered, tagged
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError
+from asyncpipe.core.indexed import Indexed, View
 from asyncpipe.core.node import ENDLESS, Node
-from asyncpipe.stages.indexed import Indexed, View
 
 
 class Enumerate(Node):

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import Protocol
 from urllib.parse import quote, unquote_to_bytes, urljoin
 
+from asyncpipe.calls.job import is_async
 from asyncpipe.core.errors import StorageError
 from asyncpipe.core.threads import off_loop
-from asyncpipe.executors.job import is_async
 from asyncpipe.storage.config import File, checked_headers, shown
 from asyncpipe.storage.reply import Body, Reply, Span, Stamp, refusal
 

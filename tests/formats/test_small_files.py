@@ -8,8 +8,8 @@ import threading
 import pytest
 
 import asyncpipe as ap
-from asyncpipe.stages import lanes
-from asyncpipe.stages.reading import ReadStream
+from asyncpipe.lanes import opening as lanes
+from asyncpipe.sources.reading import ReadStream
 from tests.support import assert_resumes_everywhere, run_with_states, until_error
 
 

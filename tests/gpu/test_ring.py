@@ -5,8 +5,8 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from asyncpipe.calls.parallel import ParallelLoop
 from asyncpipe.cuda.pinned import Ring
-from asyncpipe.executors.crew import Crew
 
 MB = 1 << 20
 
@@ -114,8 +114,8 @@ def test_memory_is_freed_after_its_last_use_and_on_another_thread():
 
 
 def test_a_crew_runs_as_many_parts_at_once_as_its_size_and_no_more():
-    crew, running, counts, together = Crew(3), [], [], threading.Barrier(3, timeout=30)
-    assert sorted(crew.map(lambda _: together.wait(), 3)) == [0, 1, 2]
+    parallel, running, counts, together = ParallelLoop(3), [], [], threading.Barrier(3, timeout=30)
+    assert sorted(parallel.map(lambda _: together.wait(), 3)) == [0, 1, 2]
 
     def part(index):
         running.append(index)
@@ -125,14 +125,14 @@ def test_a_crew_runs_as_many_parts_at_once_as_its_size_and_no_more():
         return index
 
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda count: crew.map(part, count), [0, 1, 20, 30]))
+        results = list(pool.map(lambda count: parallel.map(part, count), [0, 1, 20, 30]))
     assert results == [list(range(count)) for count in [0, 1, 20, 30]] and max(counts) <= 3
 
 
 def test_a_crew_raises_errors_and_stops_when_closed():
-    crew, begun = Crew(1), []
+    parallel, begun = ParallelLoop(1), []
     with pytest.raises(ZeroDivisionError):
-        crew.map(lambda index: 1 / index, 5)
+        parallel.map(lambda index: 1 / index, 5)
     with pytest.raises(CancelledError):
-        crew.map(lambda index: (begun.append(index), crew.close()), 5)
+        parallel.map(lambda index: (begun.append(index), parallel.close()), 5)
     assert begun == [0]

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.calls.processes import arena, pool
 from asyncpipe.cuda import shared
 from asyncpipe.cuda.consumer import Consumer, Target
-from asyncpipe.executors.processes import arena, pool
 from tests.gpu.test_prefetch import eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")

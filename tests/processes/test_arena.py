@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from asyncpipe.executors.processes import arena
+from asyncpipe.calls.processes import arena
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
 

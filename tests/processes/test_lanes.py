@@ -151,7 +151,7 @@ def test_a_lane_waits_for_its_consumer_and_stop_delivers_all_that_it_read(tmp_pa
 
 
 def test_closing_closes_the_lanes_generator(tmp_path, monkeypatch):
-    monkeypatch.setattr("asyncpipe.executors.processes.pool.CALL_GRACE_SECONDS", 30)
+    monkeypatch.setattr("asyncpipe.calls.processes.pool.CALL_GRACE_SECONDS", 30)
     for _ in remote(ap.range(1), counting(tmp_path / "made")):
         break
     eventually((tmp_path / "made").exists)

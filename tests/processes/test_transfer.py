@@ -118,7 +118,7 @@ def test_a_worker_may_keep_its_inputs():
 )
 def test_results_beyond_the_shared_memory_still_arrive(run_script, setup):
     output = run_script(f"""
-        from asyncpipe.executors.processes import arena
+        from asyncpipe.calls.processes import arena
         {setup}
         sizes = [5_000, 20_000, 500_000] * 30
         pipe = ap.from_iterable([np.full(n, i) for i, n in enumerate(sizes)])

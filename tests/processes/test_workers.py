@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.calls.processes import pool
 from asyncpipe.core.errors import WorkerError
-from asyncpipe.executors.processes import pool
 from tests.processes.conftest import eventually, first_time, has_ended
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from asyncpipe.stages import cache_stores
-from asyncpipe.stages.fingerprint import fingerprint
+from asyncpipe.cache import stores as cache_stores
+from asyncpipe.cache.fingerprint import fingerprint
 from tests.support import plain, run_with_states
 
 

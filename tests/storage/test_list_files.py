@@ -7,7 +7,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError, StateError
-from asyncpipe.stages.files import ListFiles
+from asyncpipe.sources.files import ListFiles
 from asyncpipe.storage.reader import file_version
 
 TREE = ["b.txt", "a.txt", "a1.txt", "a[1].txt", "{x,y}.txt", ".hid.txt", "d/e/f.txt", "[v]/g.txt"]

@@ -1,0 +1,143 @@
+"""`map`'s options, checked, and what they mean: where the calls run and how many at once."""
+
+import dataclasses
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
+from contextlib import nullcontext
+from typing import Any, Literal, TypedDict
+
+from asyncpipe.calls.attempts import RateLimit, Retryable
+from asyncpipe.calls.job import is_async
+from asyncpipe.calls.runners import Around, LoopRunner, Runner, ThreadRunner
+from asyncpipe.core import checks
+from asyncpipe.core.checks import AUTOTUNE, Autotune
+from asyncpipe.core.context import Context
+from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
+from asyncpipe.core.faults import OnError
+from asyncpipe.core.node import Node
+from asyncpipe.core.scope import stepping
+
+Placement = Literal["thread", "process", "loop"] | Executor | None
+
+_NAMED = (None, "thread", "process", "loop")
+
+
+class CallOptions(TypedDict, total=False):
+    """The keywords that `map`, `random_map`, `filter` and `fetch` have in common."""
+
+    executor: Placement
+    concurrency: int | Autotune | None
+    ordered: bool
+    buffer_size: int | Autotune
+    retries: int
+    retry_on: Retryable
+    timeout: float | None
+    rate: float | RateLimit | None
+    on_error: OnError
+    name: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Calls:
+    """After `checked`, None means AUTOTUNE for `concurrency` and `buffer_size`."""
+
+    executor: Placement = None
+    concurrency: int | None = 1
+    ordered: bool = True
+    buffer_size: int | None = None
+    retries: int = 0
+    retry_on: Retryable = Exception
+    timeout: float | None = None
+    rate: RateLimit | None = None
+    on_error: OnError = "raise"
+    name: str | None = None
+
+    @classmethod
+    def checked(cls, options: CallOptions) -> "Calls":
+        if unknown := sorted(options.keys() - CallOptions.__optional_keys__):
+            known = ", ".join(CallOptions.__annotations__)
+            raise ArgumentTypeError(f"there is no option {unknown[0]!r}; there are: {known}")
+        executor = options.get("executor")
+        if not isinstance(executor, Executor) and executor not in _NAMED:
+            raise ArgumentError(
+                "executor must be None, 'thread', 'process', 'loop' or a "
+                f"concurrent.futures.Executor, not {executor!r}"
+            )
+        concurrency = options.get("concurrency")
+        if concurrency is None:
+            concurrency = 1 if executor in (None, "loop") else AUTOTUNE
+        retry_on = options.get("retry_on", Exception)
+        kinds = retry_on if isinstance(retry_on, tuple) else (retry_on,)
+        classes = all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds)
+        if not classes and (
+            isinstance(retry_on, type) or not callable(retry_on) or is_async(retry_on)
+        ):
+            raise ArgumentTypeError(
+                "retry_on must be an exception class, a tuple of them, or a plain function that "
+                f"says whether to retry an exception, not {retry_on!r}"
+            )
+        timeout, rate, name = options.get("timeout"), options.get("rate"), options.get("name")
+        if name is not None and not isinstance(name, str):
+            raise ArgumentTypeError(f"name must be a string, not {name!r}")
+        return cls(
+            executor=executor,
+            concurrency=checks.tunable("concurrency", concurrency),
+            ordered=checks.flag("ordered", options.get("ordered", True)),
+            buffer_size=checks.tunable("buffer_size", options.get("buffer_size", AUTOTUNE)),
+            retries=checks.integer("retries", options.get("retries", 0), 0),
+            retry_on=retry_on,
+            timeout=None if timeout is None else checks.number("timeout", timeout),
+            rate=rate if rate is None or isinstance(rate, RateLimit) else RateLimit(rate),
+            on_error=checks.on_error(options.get("on_error", "raise")),
+            name=name,
+        )
+
+    @property
+    def one_by_one(self) -> bool:
+        """Whether each call needs attention of its own."""
+        return bool(self.retries or self.timeout or self.rate)
+
+    def check_fits(self, *, is_async: bool, on_device: bool) -> None:
+        if is_async and self.executor not in (None, "loop"):
+            raise ArgumentError(
+                "an async function runs on the event loop: leave executor out, "
+                "and use concurrency= to overlap its calls"
+            )
+        if not is_async and self.executor == "loop" and self.timeout:
+            raise ArgumentError(
+                "a plain function on the loop cannot be timed out: use executor='thread'"
+            )
+        if on_device and self.executor == "process":
+            raise ArgumentError(
+                "GPU arrays cannot go to another process: move this stage before the one that "
+                "puts them on the device, or use executor='thread'"
+            )
+
+
+def plain_runner(executor: Placement, context: Context, owner: Node) -> Runner:
+    """The runner for a function that is not async. The imports are slow and rarely needed."""
+    around = around_calls(context, owner.source)
+    if executor == "process":
+        from asyncpipe.calls.processes import ProcessRunner
+
+        return ProcessRunner(context, owner=owner)
+    if isinstance(executor, Executor):
+        from asyncpipe.calls.foreign import ExecutorRunner
+
+        return ExecutorRunner(executor, around, owner=owner)
+    return LoopRunner(around) if executor == "loop" else ThreadRunner(around)
+
+
+def around_calls(context: Context, source: Node) -> Around:
+    """What to enter around the user's code after `source`: its device and stream, if it has any."""
+    device = source.traits.device
+    around: Around = nullcontext if device is None else device.around(context)
+    return around
+
+
+def awaited_inside(around: Around, awaitable: Awaitable[Any]) -> Awaitable[Any]:
+    def run(resume: Callable[[Any], Any], value: Any) -> Any:
+        with around():
+            return resume(value)
+
+    return awaitable if around is nullcontext else stepping(run, awaitable)

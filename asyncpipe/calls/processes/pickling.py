@@ -1,0 +1,103 @@
+"""Objects to bytes and back, for another process: functions by value, arrays by shared memory."""
+
+import pickle
+import sys
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from operator import getitem, is_not
+from types import SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_CLASS, _DYNAMIC_CLASS_TRACKER_BY_ID
+
+from asyncpipe.calls.processes.arena import Outbox, Row, Slot
+
+# Stands in the pickle for each slot; the receiver supplies the real buffers.
+_SLOT = pickle.PickleBuffer(bytearray(1))
+_is_inline = partial(is_not, _SLOT)
+_classes_made_here: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+class Untransferable(Exception):
+    """Something could not be pickled, or not be rebuilt."""
+
+    @classmethod
+    def because(cls, error: BaseException) -> "Untransferable":
+        return cls(f"{type(error).__name__}: {error}")
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Makes one pickle, in `pieces`: large bytes are among them as they are, without a copy."""
+
+    def __init__(
+        self, outbox: Outbox | None = None, *, reply: bool = False, whole: bool = True
+    ) -> None:
+        self._whole = whole  # Otherwise more rows of a slab will follow, so it cannot go yet.
+        self.pieces: list[Any] = []
+        self.slots: list[Slot] = []
+        self._outbox = outbox
+        self._reply = reply
+        super().__init__(SimpleNamespace(write=self.pieces.append), 5, _is_inline)
+
+    def pack(self, value: Any) -> list[Any]:
+        try:
+            self.dump(value)
+        except Exception as error:
+            raise Untransferable.because(error) from error
+        return [p.raw() if type(p) is pickle.PickleBuffer else p for p in self.pieces]
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Row:
+            if self._whole:
+                return getitem, (value.slot, value.index)
+            value, kind = value.slot.data[value.index], np.ndarray
+        if kind is np.ndarray:
+            if not (slot := self._outbox and self._outbox.store(value)):
+                return (value if value.flags.writeable else value.copy()).__reduce_ex__(5)
+            value, kind = slot, Slot
+        if kind is Slot:
+            self.slots.append(value)
+            return np.ndarray, (value.data.shape, value.data.dtype, _SLOT)
+        if kind.__name__ == "Tensor" and kind.__module__ == "torch":
+            return _reduce_tensor(value)
+        if self._reply and issubclass(kind, type) and value not in _classes_made_here:
+            # Sent home by value, a class from a script would have its methods replaced by copies.
+            if key := _DYNAMIC_CLASS_TRACKER_BY_CLASS.get(value):
+                return _own_class, (key,)
+            _classes_made_here.add(value)
+        return super().reducer_override(value)
+
+
+def _own_class(key: str) -> Any:
+    return _DYNAMIC_CLASS_TRACKER_BY_ID[key]
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad or vars(tensor):
+        return NotImplemented
+    try:
+        plain = tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor
+        return _rebuild_tensor, (plain.numpy(), tensor.dtype)
+    except (TypeError, RuntimeError):  # On a GPU, sparse, or of a type that NumPy lacks.
+        return NotImplemented
+
+
+def _rebuild_tensor(array: Any, dtype: Any) -> Any:
+    tensor = sys.modules["torch"].from_numpy(array)  # Unpickling `dtype` has imported it.
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
+
+
+def dumps(value: Any, *, reply: bool = False) -> bytes:
+    return b"".join(Pickler(reply=reply).pack(value))
+
+
+def loads(data: Any, buffers: Iterable[Any] = ()) -> Any:
+    try:
+        return pickle.loads(data, buffers=buffers)
+    except Exception as error:
+        raise Untransferable.because(error) from error

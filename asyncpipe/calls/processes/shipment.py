@@ -1,0 +1,87 @@
+"""A function on its way to the workers, and the random generators that must not be copied as is."""
+
+import hashlib
+import os
+import random
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.calls.processes.failures import explain
+from asyncpipe.calls.processes.pickling import Pickler, Untransferable, loads
+from asyncpipe.core.node import Node
+
+_ADVICE = "Open files, connections and locks inside the function, on its first call"
+_names: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
+
+
+class Shipper:
+    """Pickles a run's function once, on the first thread that needs it.
+
+    A worker keeps the function it has while the key is the same. That takes the same bytes and the
+    same stage: an equal function of another must not inherit what this one has remembered.
+    """
+
+    def __init__(self, owner: Node) -> None:
+        # Random, since a cluster's workers serve other programs too.
+        self._name = _names.setdefault(owner, os.urandom(8).hex())
+        self.run = object()  # Stands for this run without keeping its function alive.
+        self._lock = threading.Lock()
+        self._latest: tuple[Any, str, bytes] | None = None
+
+    def pack(self, fn: Any) -> tuple[str, bytes]:
+        """The key and the pickle."""
+        with self._lock:
+            if self._latest is None or self._latest[0] is not fn:
+                pickler = _FunctionPickler()
+                try:
+                    # The list fills while the function is pickled, before its own turn comes.
+                    data = b"".join(pickler.pack((fn, pickler.generators)))
+                except Untransferable as fault:
+                    raise explain(fault, "the function", _ADVICE) from fault.__cause__
+                self._latest = fn, self._name + hashlib.sha256(data).hexdigest(), data
+            return self._latest[1:]
+
+
+class _FunctionPickler(Pickler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.generators: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if _is_generator(type(value)):
+            self.generators.append(value)
+        return super().reducer_override(value)
+
+
+def unpack(data: bytes) -> Any:
+    try:
+        fn, generators = loads(data)
+    except Untransferable as fault:
+        advice = "The worker must be able to import the modules that it uses; see to that"
+        raise explain(fault, "the function", advice) from fault.__cause__
+    reseed(generators)
+    return fn
+
+
+def _is_generator(kind: type) -> bool:
+    if kind.__name__ == "Generator" and kind.__module__ == "torch._C":
+        return True
+    return issubclass(kind, (random.Random, np.random.Generator, np.random.RandomState))
+
+
+def reseed(objects: Iterable[Any]) -> None:
+    """Give each generator among `objects` a stream that no other worker's copy of it has."""
+    objects = list(objects)
+    kinds = set(filter(_is_generator, set(map(type, objects))))
+    for generator in (value for value in objects if type(value) in kinds):
+        if isinstance(generator, np.random.Generator | np.random.RandomState):
+            bits = generator._bit_generator  # type: ignore[union-attr]
+            bits.state = type(bits)().state
+        elif isinstance(generator, random.Random):
+            generator.seed(os.urandom(16))
+        else:
+            generator.seed()

@@ -1,0 +1,1 @@
+"""What is done to elements themselves: grouping, collating, padding and copying."""

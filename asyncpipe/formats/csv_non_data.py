@@ -1,0 +1,53 @@
+"""Rows of a spreadsheet that fit the table but are no data: units below the header, and totals."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from asyncpipe.formats.csv_header import Layout, are_numbers, is_word
+
+_TOTALS = frozenset(
+    spelled + colon
+    for word in ("total", "totals", "subtotal", "grand total")
+    for spelled in (word, word.upper(), word.title(), word.capitalize())
+    for colon in ("", ":")
+)
+_LONGEST_UNIT = 8
+
+
+class NonDataRows(NamedTuple):
+    """What the first rows have shown."""
+
+    units_line: int | None
+    numbered: bool  # The first column holds only numbers or dates.
+    filled: list[int]  # The columns that are never empty.
+
+    def find(self, cells: list[str], width: int, first_line: int) -> Iterator[tuple[int, str]]:
+        """Which of these rows are not data, and what they are. The first ends on `first_line`."""
+        if first_line == self.units_line:
+            yield 0, "units or a second header"
+        labels = cells[::width]
+        if not _TOTALS.isdisjoint(labels):
+            for row, label in enumerate(labels):
+                gaps = (not cells[row * width + place].strip() for place in self.filled)
+                if label in _TOTALS and (self.numbered or any(gaps)):
+                    yield row, "totals"
+
+
+def learn_non_data_rows(layout: Layout, lines_above: int) -> NonDataRows | None:
+    width = len(layout.names)
+    body = [row for row in layout.body if len(row.cells) >= width and row.cells[0] not in _TOTALS]
+    if width < 2 or len(body) < 3:
+        return None
+    first, *others = [[cell.strip() for cell in row.cells[:width]] for row in body]
+    columns = list(zip(*others, strict=True))
+    numeric = list(map(are_numbers, columns))
+    units = any(first) and all(
+        numeric[place] and _may_be_unit(cell) for place, cell in enumerate(first) if cell
+    )
+    filled = [place for place, column in enumerate(columns) if all(column)]
+    return NonDataRows(lines_above + body[0].last_line if units else None, numeric[0], filled)
+
+
+def _may_be_unit(cell: str) -> bool:
+    plain = len(cell) <= _LONGEST_UNIT and is_word(cell)
+    return plain and not any(map(str.isdecimal, cell[:2]))

@@ -1,0 +1,1 @@
+"""Services: a pipeline that callers await, one request each."""
