@@ -45,7 +45,7 @@ class RateLimit:
         return {"rate": self.rate, "_next": 0.0}
 
     async def acquire(self) -> None:
-        """Wait for a turn. None is reserved ahead, or a stalled loop would release a burst."""
+        """Wait until a call is due. None is booked ahead, or a stalled loop would burst."""
         while True:
             with self._lock:
                 now = monotonic()

@@ -10,15 +10,15 @@ from typing import Any
 
 from asyncpipe.calls.job import Job
 from asyncpipe.calls.processes.failures import RemoteError
-from asyncpipe.calls.processes.outcomes import (
+from asyncpipe.calls.processes.pickling import Untransferable, dumps, loads
+from asyncpipe.calls.processes.reports import (
     absorb,
     give_up,
     one_by_one,
-    outcome_of,
+    report_of,
     stand_in,
     transmit,
 )
-from asyncpipe.calls.processes.pickling import Untransferable, dumps, loads
 from asyncpipe.calls.processes.shipment import Shipper, unpack
 from asyncpipe.calls.runners import Around, ThreadRunner
 from asyncpipe.core.node import Node
@@ -64,10 +64,10 @@ class ExecutorRunner(ThreadRunner):
             call.with_function = True
             answer = self._wait(call)
         if answer is not None:
-            outcome = loads(answer)
-            if isinstance(outcome, BaseException):
-                raise outcome
-            absorb(call.job, outcome)
+            report = loads(answer)
+            if isinstance(report, BaseException):
+                raise report
+            absorb(call.job, report)
 
     def _wait(self, call: "_Call") -> Any:
         job = call.job
@@ -135,7 +135,7 @@ class _Call:
 
 
 def _run_there(key: str, data: bytes | None, inputs: bytes) -> bytes | bool:
-    """The pickled outcome or fault, or False to ask for the function."""
+    """The pickled report or fault, or False to ask for the function."""
     try:
         with _loading:
             if (fn := _functions.pop(key, None)) is None:
@@ -150,4 +150,4 @@ def _run_there(key: str, data: bytes | None, inputs: bytes) -> bytes | bool:
         return dumps(RemoteError(error), reply=True)
     job.run()
     pack = partial(dumps, reply=True)
-    return transmit(outcome_of(job), pack, pack)
+    return transmit(report_of(job), pack, pack)

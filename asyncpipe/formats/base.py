@@ -15,7 +15,8 @@ from asyncpipe.formats import compression
 T = TypeVar("T")
 
 MAX_RECORD_SIZE = 256 << 20
-TURN_BYTES = 512 << 10  # Parsed in one turn of the loop.
+PARSE_BYTES = 512 << 10  # The most that is parsed before the loop runs other tasks.
+TURN_BYTES = PARSE_BYTES
 BULK_BELOW = 16 << 10  # Larger records are too few in a block to repay NumPy's overhead.
 
 _NOTHING = memoryview(b"")
@@ -123,8 +124,8 @@ class Format:
     """Holds a reader's checked arguments, and nothing about any one file."""
 
     kind: str
-    # In one turn: more would fall out of the CPU cache before they are used.
-    most_records, most_bytes = 2048, TURN_BYTES
+    # At a time: more would fall out of the CPU cache before they are used.
+    most_records, most_bytes = 2048, PARSE_BYTES
     encoding = "utf-8"  # Anything else is turned into UTF-8 before `parse` sees it.
     content: tuple[Any, ...] = ()  # The user's functions. With any, `parse` runs on a thread.
 

@@ -18,7 +18,7 @@ from typing import IO
 
 from asyncpipe.core.threads import POOL, off_loop
 from asyncpipe.storage.local import LocalStream
-from asyncpipe.storage.reply import Source, Stamp
+from asyncpipe.storage.reply import Content, Stamp
 
 FORMAT = 1
 
@@ -160,7 +160,7 @@ async def put(cache: FileCache, key: str, stamp: Stamp, content: bytes) -> None:
 class Filling:
     """Passes a whole file's blocks on as they come, and makes an entry of them."""
 
-    def __init__(self, source: Source, cache: FileCache, key: str, stamp: Stamp) -> None:
+    def __init__(self, source: Content, cache: FileCache, key: str, stamp: Stamp) -> None:
         self.version = source.version
         self.size = source.size
         self._source = source

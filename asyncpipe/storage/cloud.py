@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncpipe.core.errors import ArgumentError, StorageError, require
 from asyncpipe.storage.config import File, Storage, scheme, scrubbed, shown
-from asyncpipe.storage.reply import BLOCK, Reply, Span, Stamp, Transient, refusal
+from asyncpipe.storage.reply import BLOCK, ByteRange, Reply, Stamp, Transient, refusal
 
 CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "az": "az", "abfs": "az", "abfss": "az"}
 
@@ -123,15 +123,15 @@ class Bucket:
         self._store = connect(root, storage)
         self.wary_until = 0.0
 
-    async def get(self, file: File, span: Span | None, unless: str) -> Reply:
+    async def get(self, file: File, byte_range: ByteRange | None, unless: str) -> Reply:
         options: dict[str, Any] = {"if_none_match": unless} if unless else {}
-        if span is not None:
-            options["range"] = {"offset": span[0]} if span[1] is None else span
+        if byte_range is not None:
+            options["range"] = {"offset": byte_range[0]} if byte_range[1] is None else byte_range
         try:
             result = await self._store.get_async(split(file)[1], options=options)
         except Exception as error:
             raise failure(file, error) from None
-        meta, start = result.meta, None if span is None else result.range[0]
+        meta, start = result.meta, None if byte_range is None else result.range[0]
         stamp = Stamp(meta["e_tag"] or "", meta["last_modified"].isoformat(), meta["size"])
         encoding = result.attributes.get("Content-Encoding", "")
         # Each piece costs a hop, but a break loses the unfinished one, so it makes them small.

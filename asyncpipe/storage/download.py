@@ -11,8 +11,8 @@ from asyncpipe.storage.config import File, shown
 from asyncpipe.storage.encoding import Inflated, codings
 from asyncpipe.storage.reply import (
     BadRange,
+    ByteRange,
     Reply,
-    Span,
     Stamp,
     Transient,
     Unchanged,
@@ -45,33 +45,33 @@ class Download:
 
     async def probe(self, known: Stamp | None = None) -> Stamp:
         """Learn the version. A one-byte GET does it, since a signed URL may refuse HEAD."""
-        cursor = Cursor(self, 0, 1)
+        reader = RangeReader(self, 0, 1)
         try:
-            await cursor.open(known.etag if known else "")
+            await reader.open(known.etag if known else "")
         except Unchanged:
             self.stamp = known
         finally:
-            await cursor.aclose()
+            await reader.aclose()
         assert self.stamp is not None
         return self.stamp
 
-    async def request(self, span: Span | None, unless: str) -> Reply:
-        """One attempt at `span`. The reply, already decoded, may start earlier than was asked."""
+    async def request(self, byte_range: ByteRange | None, unless: str) -> Reply:
+        """One attempt at `byte_range`. The reply, already decoded, may start earlier than was asked."""
         backend, file = await self.session.backend(self.file), self.file
         if self.encoded:
-            span = None
+            byte_range = None
         try:
-            reply = await self.watchdog.wait(backend.get(file, span, unless))
+            reply = await self.watchdog.wait(backend.get(file, byte_range, unless))
         except (BadRange, Unchanged) as answer:
             if isinstance(answer, Unchanged) and unless:
                 raise
-            if span is None:
+            if byte_range is None:
                 raise StorageError(f"cannot read {shown(file)}: the reply has no body") from None
             return await self.request(None, unless)  # It is empty, encoded or has shrunk.
         if reply.encoding and codings(reply.encoding):
             # Servers differ on whether a range counts plain or encoded bytes.
             self.encoded = True
-            if span is not None and reply.start is not None:
+            if byte_range is not None and reply.start is not None:
                 await reply.body.aclose()
                 return await self.request(None, unless)
             for coding in codings(reply.encoding):
@@ -85,12 +85,12 @@ class Download:
             raise changed(file)
         told_apart = not reply.personal or (bool(stamp.etag) and file.storage.revalidate)
         self.cacheable &= told_apart and (reply.framed or reply.can_confirm_end or self.encoded)
-        ignored = span is not None and reply.start is None
+        ignored = byte_range is not None and reply.start is None
         self.ranged = reply.ranged and not ignored and stamp.trusted and stamp.size is not None
         return reply
 
 
-class Cursor:
+class RangeReader:
     """Reads a download from `start` to `stop` or its end, over as many connections as it takes."""
 
     __slots__ = (
@@ -123,9 +123,9 @@ class Cursor:
             start = self.position if trusted else self._origin
             if self.stop is None:
                 start = max(0, start - 1)  # A range that begins at the very end would be refused.
-            span = None if (start, self.stop) == (0, None) else (start, self.stop)
+            byte_range = None if (start, self.stop) == (0, None) else (start, self.stop)
             try:
-                self._reply = reply = await download.request(span, unless)
+                self._reply = reply = await download.request(byte_range, unless)
             except Transient as fault:
                 await self._recover(fault)
                 continue

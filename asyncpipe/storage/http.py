@@ -13,7 +13,7 @@ from asyncpipe.calls.job import is_async
 from asyncpipe.core.errors import StorageError
 from asyncpipe.core.threads import off_loop
 from asyncpipe.storage.config import File, checked_headers, shown
-from asyncpipe.storage.reply import Body, Reply, Span, Stamp, refusal
+from asyncpipe.storage.reply import Body, ByteRange, Reply, Stamp, refusal
 
 MOST_REDIRECTS = 10
 
@@ -43,10 +43,12 @@ class Http:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
-    async def get(self, file: File, span: Span | None, unless: str) -> Reply:
+    async def get(self, file: File, byte_range: ByteRange | None, unless: str) -> Reply:
         ours = {"accept-encoding": "identity"}
-        if span is not None:
-            ours["range"] = f"bytes={span[0]}-{'' if span[1] is None else span[1] - 1}"
+        if byte_range is not None:
+            ours["range"] = (
+                f"bytes={byte_range[0]}-{'' if byte_range[1] is None else byte_range[1] - 1}"
+            )
         if unless:
             ours["if-none-match"] = unless
         given = file.storage.headers

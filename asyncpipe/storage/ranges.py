@@ -7,7 +7,7 @@ from time import perf_counter
 from asyncpipe.core.context import Context
 from asyncpipe.core.memory import Hold
 from asyncpipe.core.scope import Scope, Signal
-from asyncpipe.storage.download import Cursor, Download
+from asyncpipe.storage.download import Download, RangeReader
 
 PART = 4 << 20
 _MOST_PARTS = 8  # For one file.
@@ -15,9 +15,9 @@ _PATIENCE = 0.01  # Seconds of waiting for the first connection before it is jud
 _FAST = 400e6  # Bytes a second past which the loop, not the connection, sets the pace.
 
 
-def is_worth_splitting(download: Download, cursor: Cursor) -> bool:
-    end = cursor.size if cursor.stop is None else cursor.stop
-    return download.ranged and end is not None and end - cursor.position > 2 * PART
+def is_worth_splitting(download: Download, reader: RangeReader) -> bool:
+    end = reader.size if reader.stop is None else reader.stop
+    return download.ranged and end is not None and end - reader.position > 2 * PART
 
 
 class _Part:
@@ -30,47 +30,47 @@ class _Part:
         self.stop = stop
         self.failed = False
         self._download = download
-        self._cursor = Cursor(download, start, stop)
+        self._reader = RangeReader(download, start, stop)
         self._blocks: deque[bytes] = deque()
         self._arrived = Signal()
         self._ended = False
 
     async def fill(self) -> None:
-        download, cursor = self._download, self._cursor
-        cursor.retries = 0
+        download, reader = self._download, self._reader
+        reader.retries = 0
         try:
             try:
-                await cursor.open()
-                while download.ranged and (block := await cursor.read()):
+                await reader.open()
+                while download.ranged and (block := await reader.read()):
                     self._blocks.append(block)
                     self._arrived.wake()
             finally:
-                await cursor.aclose()
+                await reader.aclose()
         except Exception:
             download.meter.retries += 1
-        self.failed = cursor.position != cursor.stop
-        self._cursor = Cursor(download, cursor.position, cursor.stop)
+        self.failed = reader.position != reader.stop
+        self._reader = RangeReader(download, reader.position, reader.stop)
         self._ended = True
         self._arrived.wake()
 
     async def read(self) -> bytes:
         while not self._blocks and not self._ended:
             await self._arrived.wait()
-        return self._blocks.popleft() if self._blocks else await self._cursor.read()
+        return self._blocks.popleft() if self._blocks else await self._reader.read()
 
     async def aclose(self) -> None:
-        await self._cursor.aclose()
+        await self._reader.aclose()
 
 
 class Ranges:
-    """Gives what `cursor` would give. Parts are read ahead only while memory is plentiful."""
+    """Gives what `reader` would give. Parts are read ahead only while memory is plentiful."""
 
-    def __init__(self, context: Context, download: Download, cursor: Cursor) -> None:
-        self.version = cursor.version
-        self.size = cursor.size
+    def __init__(self, context: Context, download: Download, reader: RangeReader) -> None:
+        self.version = reader.version
+        self.size = reader.size
         self._download = download
-        self._stop = cursor.stop or cursor.size or 0
-        self._head: Cursor | _Part = cursor
+        self._stop = reader.stop or reader.size or 0
+        self._head: RangeReader | _Part = reader
         self._ahead: deque[_Part] = deque()
         self._claimed = self._stop  # Where the head and the parts ahead end.
         self._width = min(download.file.storage.parallel_ranges, _MOST_PARTS)
@@ -92,7 +92,7 @@ class Ranges:
             if self._ahead:
                 self._head = self._ahead.popleft()
             else:
-                self._head = Cursor(self._download, self._claimed, self._stop)
+                self._head = RangeReader(self._download, self._claimed, self._stop)
                 if self._claimed == self._stop:
                     return b""
                 self._claimed = self._stop
@@ -105,7 +105,12 @@ class Ranges:
     def _absorb_failures(self) -> None:
         """Keep a working connection if new ones are refused, as when a signed URL has expired."""
         head, ahead = self._head, self._ahead
-        while ahead and ahead[0].failed and isinstance(head, Cursor) and head.position != head.stop:
+        while (
+            ahead
+            and ahead[0].failed
+            and isinstance(head, RangeReader)
+            and head.position != head.stop
+        ):
             self._retire(part := ahead.popleft())
             head.stop = part.stop
             if not ahead:
@@ -133,7 +138,11 @@ class Ranges:
             and self._budget.used + PART <= self._budget.limit // 2
             and download.ranged
         ):
-            if isinstance(head, Cursor) and not self._ahead and head.position + PART < self._stop:
+            if (
+                isinstance(head, RangeReader)
+                and not self._ahead
+                and head.position + PART < self._stop
+            ):
                 self._claimed = head.stop = head.position + PART
             if self._claimed == self._stop:
                 return

@@ -12,9 +12,9 @@ from asyncpipe.core.threads import off_loop
 from asyncpipe.storage import local
 from asyncpipe.storage.cache import Entry, FileCache, Filling, put
 from asyncpipe.storage.config import File, digest, identity, is_local, shown
-from asyncpipe.storage.download import Cursor, Download
+from asyncpipe.storage.download import Download, RangeReader
 from asyncpipe.storage.ranges import Ranges, is_worth_splitting
-from asyncpipe.storage.reply import BLOCK, Body, Source, too_large
+from asyncpipe.storage.reply import BLOCK, Body, Content, too_large
 from asyncpipe.storage.session import session_of
 
 _JOINED_ON_LOOP = 8 * BLOCK
@@ -23,7 +23,7 @@ _JOINED_ON_LOOP = 8 * BLOCK
 class OpenFile:
     """Closed at the end of `blocks()`, by `aclose()`, or with the stage that opened it."""
 
-    def __init__(self, context: Context, source: Source) -> None:
+    def __init__(self, context: Context, source: Content) -> None:
         self.version = source.version
         self.size = source.size
         self._source = source
@@ -64,7 +64,7 @@ async def open_file(
 ) -> OpenFile:
     """The file's content from `offset` on. It must still have `version`, if that is given."""
     if is_local(file):
-        source: Source = await local.open_off_loop(local.open_stream, file, offset)
+        source: Content = await local.open_off_loop(local.open_stream, file, offset)
     else:
         source = await _open_remote(context, file, offset)
     opened = OpenFile(context, source)
@@ -161,20 +161,22 @@ async def _current_entry(
     return entry if current else None
 
 
-async def _open_span(context: Context, download: Download, start: int, stop: int | None) -> Source:
-    cursor = Cursor(download, start, stop)
-    await cursor.open()
-    return Ranges(context, download, cursor) if is_worth_splitting(download, cursor) else cursor
+async def _open_range(
+    context: Context, download: Download, start: int, stop: int | None
+) -> Content:
+    reader = RangeReader(download, start, stop)
+    await reader.open()
+    return Ranges(context, download, reader) if is_worth_splitting(download, reader) else reader
 
 
-async def _open_remote(context: Context, file: File, offset: int) -> Source:
+async def _open_remote(context: Context, file: File, offset: int) -> Content:
     download, storage = _download(context, file), file.storage
     if (cache := download.session.cache(storage)) is None:
-        return await _open_span(context, download, offset, None)
+        return await _open_range(context, download, offset, None)
     key = _key(file)
     if entry := await _current_entry(download, cache, key, offset):
         return entry
-    source = await _open_span(context, download, offset, None)
+    source = await _open_range(context, download, offset, None)
     assert download.stamp is not None
     usable = download.cacheable and (download.stamp.trusted or not storage.revalidate)
     if offset == 0 and usable and (source.size or 0) < cache.size:
@@ -211,7 +213,9 @@ async def _read_range(
     assert download.stamp is not None
     key = _key(download.file, download.stamp, start, stop) if cache else ""
     entry = await local.open_off_loop(cache.open, key) if cache else None
-    content = await _gather(entry or await _open_span(context, download, start, stop), stop - start)
+    content = await _gather(
+        entry or await _open_range(context, download, start, stop), stop - start
+    )
     assert content is not None
     if cache and not entry:
         await put(cache, key, download.stamp, content)
@@ -221,7 +225,7 @@ async def _read_range(
 class _Spool:
     """Stands as the source of an `OpenFile`, so that a stage's end removes the copy."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Content) -> None:
         self.version, self.size, self.read = source.version, source.size, source.read
         self.file = tempfile.NamedTemporaryFile(prefix="asyncpipe-")  # noqa: SIM115
 

@@ -7,7 +7,7 @@ from asyncpipe.storage.config import File, digest, scrubbed, shown
 
 BLOCK = 512 << 10
 
-Span = tuple[int, int | None]  # The first byte, and the one past the last or None for all.
+ByteRange = tuple[int, int | None]  # The first byte, and the one past the last or None for all.
 
 
 class NotFound(StorageError, FileNotFoundError):
@@ -71,7 +71,7 @@ class Body(Protocol):
         """May be called more than once."""
 
 
-class Source(Body, Protocol):
+class Content(Body, Protocol):
     """The content of one version of a file."""
 
     @property
@@ -96,7 +96,7 @@ class Reply(NamedTuple):
 
 
 class Backend(Protocol):
-    async def get(self, file: File, span: Span | None, unless: str) -> Reply:
+    async def get(self, file: File, byte_range: ByteRange | None, unless: str) -> Reply:
         """One attempt. `unless` is an entity tag, or empty."""
 
 

@@ -91,7 +91,7 @@ class Controller:
             self.value = self.settled
         else:
             self.value = self.settled
-            self._turn(now)
+            self._reverse(now)
 
     def _try_another(self, window: Window, now: float) -> None:
         if not self._upward:
@@ -100,9 +100,9 @@ class Controller:
             stride = self._stride if window.own_cores < _COMPUTING else min(self._stride, 2)
             self.value = min(self._ceiling, max(self.value + 1, int(self.value * stride)))
         if self.value == self.settled:
-            self._turn(now)
+            self._reverse(now)
 
-    def _turn(self, now: float) -> None:
+    def _reverse(self, now: float) -> None:
         self._upward = not self._upward
         self._rest_until = now + self._rest
         self._rest = min(2 * self._rest, _LONGEST_REST)

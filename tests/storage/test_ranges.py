@@ -8,7 +8,7 @@ import pytest
 
 from asyncpipe.core.errors import StorageError
 from asyncpipe.storage import ranges
-from asyncpipe.storage.download import Cursor
+from asyncpipe.storage.download import RangeReader
 from asyncpipe.storage.reader import open_file, open_random
 from asyncpipe.storage.session import session_of
 from tests.storage.reading import eventually, file, read
@@ -25,13 +25,13 @@ def url(server, monkeypatch):
     monkeypatch.setattr(ranges, "_PATIENCE", 0.005)
     # A reader that is held up finds the data waiting, and rightly sees no slow connection. So it
     # gets one drip at a time, on a clock that only the drips move.
-    (size, pause), clock, read_block = SLOW.drip, [0.0], Cursor.read
+    (size, pause), clock, read_block = SLOW.drip, [0.0], RangeReader.read
 
     async def read_drip(cursor):
         clock[0] += pause
         return await read_block(cursor)
 
-    monkeypatch.setattr(Cursor, "read", read_drip)
+    monkeypatch.setattr(RangeReader, "read", read_drip)
     monkeypatch.setattr(ranges, "perf_counter", lambda: clock[0])
     for transport in "aiohttp", "httpx":
         monkeypatch.setattr(f"asyncpipe.storage.{transport}_transport.BLOCK", size)

@@ -10,9 +10,9 @@ from typing import Any
 
 from asyncpipe.calls.job import Job
 from asyncpipe.calls.processes.channel import Disconnected, Kind
-from asyncpipe.calls.processes.outcomes import absorb, give_up, has_stopped, one_by_one
 from asyncpipe.calls.processes.pickling import Untransferable
 from asyncpipe.calls.processes.pool import MOST_DEATHS, Lease, Revoked
+from asyncpipe.calls.processes.reports import absorb, give_up, has_stopped, one_by_one
 from asyncpipe.calls.processes.shipment import Shipper
 from asyncpipe.calls.processes.worker import Session
 from asyncpipe.calls.runners import ThreadRunner
@@ -103,9 +103,9 @@ class ProcessRunner(ThreadRunner):
         unreadable = None
         while True:
             try:
-                outcome = child.answer()
+                report = child.answer()
                 if not unreadable and not has_stopped(job):
-                    absorb(job, outcome)
+                    absorb(job, report)
             except Untransferable as fault:
                 unreadable = fault
             if child.channel.kind != Kind.PARTIAL:

@@ -38,7 +38,7 @@ class Shipper:
             if self._latest is None or self._latest[0] is not fn:
                 pickler = _FunctionPickler()
                 try:
-                    # The list fills while the function is pickled, before its own turn comes.
+                    # The list fills while the function is pickled, before the list itself is.
                     data = b"".join(pickler.pack((fn, pickler.generators)))
                 except Untransferable as fault:
                     raise explain(fault, "the function", _ADVICE) from fault.__cause__

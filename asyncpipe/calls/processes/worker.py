@@ -21,8 +21,8 @@ from asyncpipe.calls.job import Job
 from asyncpipe.calls.processes import arena, shipment
 from asyncpipe.calls.processes.channel import Channel, Disconnected, Kind
 from asyncpipe.calls.processes.failures import RemoteError
-from asyncpipe.calls.processes.outcomes import outcome_of, stand_in, transmit
 from asyncpipe.calls.processes.pickling import Pickler, Untransferable
+from asyncpipe.calls.processes.reports import report_of, stand_in, transmit
 
 _WATCH_SECONDS = 0.025
 _ORPHAN_SECONDS = 0.5
@@ -112,10 +112,10 @@ class Session:
             self._report(job, Kind.FINAL)
 
     def _report(self, job: Job, kind: Kind) -> None:
-        outcome = outcome_of(job, self._reported)
-        self._reported += len(outcome.results)
+        report = report_of(job, self._reported)
+        self._reported += len(report.results)
         send = partial(self.channel.send, kind=kind)
-        transmit(outcome, send, lambda result: Pickler(reply=True).pack(result))
+        transmit(report, send, lambda result: Pickler(reply=True).pack(result))
 
     def watch(self, parent: int) -> None:
         """On its own thread: cuts short a job that has turned slow, and leaves with the parent."""

@@ -11,7 +11,7 @@ from asyncpipe.calls.processes.pickling import Untransferable
 T = TypeVar("T")
 
 
-class Outcome(NamedTuple):
+class JobReport(NamedTuple):
     results: list[Any]
     failures: dict[int, Any]  # The exceptions, by their place in `results`.
     seconds: float
@@ -23,32 +23,32 @@ def stand_in(fn: Callable[[Any], Any], items: list[Any], budget: float, tolerant
     return Job(fn, items, lambda job: None, budget=budget, tolerant=tolerant)
 
 
-def outcome_of(job: Job, start: int = 0) -> Outcome:
+def report_of(job: Job, start: int = 0) -> JobReport:
     """What the stand-in has finished, from result `start` on."""
     results, failures = job.results[start:], {}
     if job.failed:
         for index, result in enumerate(results):
             if type(result) is Failure:
                 results[index], failures[index] = None, RemoteError(result.error)
-    return Outcome(results, failures, job.seconds, job.cpu_seconds)
+    return JobReport(results, failures, job.seconds, job.cpu_seconds)
 
 
-def transmit(outcome: Outcome, send: Callable[[Any], T], check: Callable[[Any], object]) -> T:
-    """Send the outcome. A result that does not pickle, as `check` finds, fails alone."""
+def transmit(report: JobReport, send: Callable[[Any], T], check: Callable[[Any], object]) -> T:
+    """Send the report. A result that does not pickle, as `check` finds, fails alone."""
     try:
-        return send(tuple(outcome))
+        return send(tuple(report))
     except Untransferable:
-        for index, result in enumerate(outcome.results):
+        for index, result in enumerate(report.results):
             try:
                 check(result)
             except Untransferable as fault:
                 error = explain(fault, f"the result, of type {type(result).__name__},")
-                outcome.results[index], outcome.failures[index] = None, RemoteError(error)
-        return send(tuple(outcome))
+                report.results[index], report.failures[index] = None, RemoteError(error)
+        return send(tuple(report))
 
 
-def absorb(job: Job, outcome: Outcome) -> None:
-    results, failures, seconds, cpu_seconds = outcome
+def absorb(job: Job, report: JobReport) -> None:
+    results, failures, seconds, cpu_seconds = report
     job.seconds += seconds
     job.cpu_seconds += cpu_seconds
     if not failures:
