@@ -8,18 +8,16 @@ import contextlib
 import json
 import os
 import struct
-import tempfile
-import time
 import zlib
 from pathlib import Path
 from typing import Any
 
+from asyncpipe.core.atomic import SUFFIX, AtomicFile, is_abandoned
 from asyncpipe.core.errors import FormatError
 
 FORMAT_VERSION = 1
 _MARKER = b"asyncpipe cache"
 _TAIL = struct.Struct(f"<Q{len(_MARKER)}sI")
-_ABANDONED_SECONDS = 3600
 
 
 class Stored:
@@ -103,16 +101,14 @@ class FileWriter(MemoryWriter):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self._path = path
         self._places: list[tuple[int, int, int]] = []
         path.parent.mkdir(parents=True, exist_ok=True)
-        for part in path.parent.glob(f"{path.name}.*.part"):  # Left by writers that were killed.
+        for part in path.parent.glob(f"{path.name}.*{SUFFIX}"):
             with contextlib.suppress(OSError):
-                if time.time() - part.stat().st_mtime > _ABANDONED_SECONDS:
+                if is_abandoned(part, part.stat().st_mtime):
                     part.unlink()
-        self._file = tempfile.NamedTemporaryFile(  # noqa: SIM115
-            dir=path.parent, prefix=f"{path.name}.", suffix=".part", delete=False
-        )
+        self._part = AtomicFile(path, path.name)
+        self._file = self._part.file
 
     def write(self, frame: bytes, count: int) -> None:
         self._places.append((self._file.tell(), len(frame), zlib.crc32(frame)))
@@ -122,13 +118,7 @@ class FileWriter(MemoryWriter):
     def commit(self, facts: dict[str, Any]) -> None:
         index = json.dumps({"counts": self.counts, "frames": self._places, "facts": facts}).encode()
         self._file.write(index + _TAIL.pack(len(index), _MARKER, FORMAT_VERSION))
-        self._file.flush()
-        os.fsync(self._file.fileno())  # Or a power cut could leave the name without the content.
-        self._file.close()
-        os.replace(self._file.name, self._path)
+        self._part.commit()
 
     def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            self._file.close()
-        with contextlib.suppress(OSError):
-            os.unlink(self._file.name)
+        self._part.discard()

@@ -1,7 +1,6 @@
 """Retries, time limits and rate limits around single calls."""
 
 import asyncio
-import random
 import threading
 from collections.abc import Awaitable, Callable
 from time import monotonic, perf_counter
@@ -11,6 +10,7 @@ from typing import Any
 from asyncpipe.calls.job import Job
 from asyncpipe.calls.runners import Runner
 from asyncpipe.core import checks
+from asyncpipe.core.backoff import backoff
 from asyncpipe.core.meter import Meter
 from asyncpipe.core.scope import Signal, raise_if_cancelled
 from asyncpipe.core.threads import raisable
@@ -20,9 +20,6 @@ Retryable = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Ex
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 30.0
 _TIMER_SLACK = 0.004  # A timer fires this late at times, which should not lower the rate.
-
-# Its own generator, so that a retry does not move the user's seeded one.
-_jitter = random.SystemRandom()
 
 
 class RateLimit:
@@ -75,8 +72,7 @@ class Attempts:
                 error.add_note(f"asyncpipe: gave up after {failures} attempts")
             return None
         self._meter.retries += 1
-        longest = min(_FIRST_BACKOFF * 2 ** min(failures - 1, 20), _LONGEST_BACKOFF)
-        return _jitter.uniform(longest / 2, longest)
+        return backoff(failures, _FIRST_BACKOFF, _LONGEST_BACKOFF)
 
     async def awaiting(
         self, attempt: Attempt, item: Any, begun: Awaitable[Any] | None = None

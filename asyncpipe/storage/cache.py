@@ -10,12 +10,10 @@ import json
 import logging
 import os
 import re
-import tempfile
 import threading
-import time
 from io import BufferedReader
-from typing import IO
 
+from asyncpipe.core.atomic import AtomicFile, is_abandoned
 from asyncpipe.core.threads import POOL, off_loop
 from asyncpipe.storage.local import LocalStream
 from asyncpipe.storage.reply import Content, Stamp
@@ -24,7 +22,6 @@ FORMAT = 1
 
 _OUR_NAME = re.compile(r"[0-9a-f]{24}\.(entry|\w+\.part)")
 _LONGEST_TRAILER = 4096
-_ABANDONED_SECONDS = 3600
 _SLACK = 20  # A twentieth of the size may be written between looks at what others have added.
 
 logger = logging.getLogger("asyncpipe")
@@ -89,9 +86,8 @@ class FileCache:
         free = self.size - sum(size for _, size, _ in found)
         batch = max(needed, self.size // _SLACK)
         wanted = batch if free < needed else 0
-        abandoned = time.time() - _ABANDONED_SECONDS
         for used, size, path in sorted(found):
-            if free < wanted or (used < abandoned and path.endswith(".part")):
+            if free < wanted or is_abandoned(path, used):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path)
                 free += size
@@ -110,7 +106,7 @@ class _Writer:
         self._key = key
         self._stamp = stamp
         self._length = 0
-        self._part: IO[bytes] | None = None
+        self._part: AtomicFile | None = None
         self._lock = threading.RLock()  # A cancelled write may still be running at the discard.
 
     def write(self, block: bytes, last: bool) -> None:
@@ -132,25 +128,18 @@ class _Writer:
     def _append(self, block: bytes, last: bool) -> None:
         cache = self._cache
         cache.reserve(len(block))
-        self._part = part = self._part or tempfile.NamedTemporaryFile(  # noqa: SIM115
-            dir=cache.folder, prefix=f"{self._key}.", suffix=".part", delete=False
-        )
-        part.write(block)
-        part.flush()
+        self._part = part = self._part or AtomicFile(cache.path(self._key), self._key)
+        part.file.write(block)
+        part.file.flush()  # So that other writers count these bytes.
         if last:
-            os.fsync(part.fileno())  # Or a power cut could leave the name without the content.
-            part.close()
-            os.replace(part.name, cache.path(self._key))
+            part.commit()
             self._part, self.active = None, False
 
     def discard(self) -> None:
         with self._lock:
             part, self._part, self.active = self._part, None, False
             if part is not None:
-                with contextlib.suppress(OSError):
-                    part.close()
-                with contextlib.suppress(OSError):
-                    os.unlink(part.name)
+                part.discard()
 
 
 async def put(cache: FileCache, key: str, stamp: Stamp, content: bytes) -> None:

@@ -1,10 +1,10 @@
 """The one resumable reader: retries, resumption and version pinning for every remote back end."""
 
 import logging
-import random
 import zlib
 from asyncio import sleep
 
+from asyncpipe.core.backoff import backoff
 from asyncpipe.core.errors import StorageError
 from asyncpipe.core.meter import Meter
 from asyncpipe.storage.config import File, shown
@@ -25,7 +25,6 @@ LONGEST_DELAY = 20.0
 LONGEST_RETRY_AFTER = 300.0
 
 logger = logging.getLogger("asyncpipe")
-_jitter = random.SystemRandom()  # Neither moves nor follows the user's seeded generator.
 
 
 class Download:
@@ -192,8 +191,7 @@ class RangeReader:
                 f"cannot read {shown(file)} at byte {self.position}: {fault} "
                 f"(tried {attempts} times; Storage(retries=...) sets how often)"
             ) from None
-        delay = min(LONGEST_DELAY, FIRST_DELAY * 2.0 ** min(attempts - 1, 20))
-        delay *= _jitter.uniform(0.5, 1.0) if self._failures >= 0 else 0
+        delay = backoff(attempts, FIRST_DELAY, LONGEST_DELAY) if self._failures >= 0 else 0.0
         delay += min(fault.delay, LONGEST_RETRY_AFTER)
         self._failures = attempts
         self._download.meter.retries += 1
