@@ -3,7 +3,6 @@
 `ThreadPoolExecutor` will not do, because a call that blocks there holds up the interpreter's exit.
 """
 
-import _thread
 import asyncio
 import atexit
 import contextlib
@@ -24,11 +23,56 @@ T = TypeVar("T")
 IDLE_SECONDS = 10.0
 _Inbox = queue.SimpleQueue[Callable[[], None]]
 _EXIT_SECONDS = 1.0
+_RETRY_SECONDS = 0.1
 _CROWD = 8
 _idle: list[_Inbox] = []
 _busy: set[_Inbox] = set()
 
+
+class _Starter:
+    """Starts threads for the loop, which in a crowd would stall while each waits for the GIL."""
+
+    def __init__(self) -> None:
+        self._waiting: queue.SimpleQueue[_Inbox] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._is_running = False
+
+    def request(self, inbox: _Inbox) -> None:
+        with self._lock:
+            if not self._is_running:
+                _start_thread(self._run)
+                self._is_running = True
+            self._waiting.put(inbox)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._start(self._waiting.get(timeout=IDLE_SECONDS))
+            except queue.Empty:
+                with self._lock:
+                    if self._waiting.empty():
+                        self._is_running = False
+                        return
+
+    def _start(self, inbox: _Inbox) -> None:
+        try:
+            _start_thread(self._help_then_serve, inbox)
+        except RuntimeError:  # The system allows no more threads, until some have ended.
+            time.sleep(_RETRY_SECONDS)
+            self.request(inbox)
+
+    def _help_then_serve(self, inbox: _Inbox) -> None:
+        """Each new thread starts up to two more, so that hundreds do not start one by one."""
+        with contextlib.suppress(queue.Empty):
+            for _ in range(2):
+                self._start(self._waiting.get_nowait())
+        _serve(inbox)
+
+
+_starter = _Starter()
+
 if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=partial(_Starter.__init__, _starter))
     os.register_at_fork(after_in_child=_idle.clear)
     os.register_at_fork(after_in_child=_busy.clear)
 
@@ -47,15 +91,17 @@ def start(work: Callable[[], None]) -> None:
         inbox = _idle.pop()
     except IndexError:
         inbox = queue.SimpleQueue()
-        thread = threading.Thread(
-            target=_serve, args=(inbox,), name="asyncpipe-worker", daemon=True
-        )
         if len(_busy) < _CROWD:
-            thread.start()
-        else:  # start() waits until the thread has run, which in a crowd would stall the loop.
-            _thread.start_new_thread(thread.start, ())
+            _start_thread(_serve, inbox)
+        else:
+            _starter.request(inbox)
     _busy.add(inbox)
     inbox.put(work)
+
+
+def _start_thread(target: Callable[..., None], *args: Any) -> None:
+    """Returns only once the thread has run."""
+    threading.Thread(target=target, args=args, name="asyncpipe-worker", daemon=True).start()
 
 
 def _serve(inbox: _Inbox) -> None:

@@ -8,6 +8,7 @@ import socket
 import ssl
 import urllib.request
 from collections.abc import Mapping
+from typing import cast
 
 import aiohttp
 import certifi
@@ -63,23 +64,27 @@ class AiohttpTransport:
 
 
 class _Response:
-    __slots__ = ("_response", "headers", "status")
+    __slots__ = ("_broken", "_response", "headers", "status")
 
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
+        self._broken = ""  # Why, once the connection has broken.
         self.status = response.status
         self.headers: Mapping[str, str] = response.headers
 
     async def read(self) -> bytes:
         content = self._response.content
-        try:
-            return await content.read(BLOCK)
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            # aiohttp's public reads withhold what arrived before a break. Without those bytes, a
-            # connection that always breaks early would never make progress.
-            if block := content._read_nowait(BLOCK):
-                return block
-            raise Transient(described(error)) from None
+        if not self._broken:
+            try:
+                return await content.read(BLOCK)
+            except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+                self._broken = described(error)
+        # While it holds an error, the stream withholds what arrived before the break. Without those
+        # bytes, a connection that always breaks early would never make progress.
+        content.set_exception(cast(BaseException, None))
+        if block := content.read_nowait(BLOCK):
+            return block
+        raise Transient(self._broken)
 
     async def aclose(self) -> None:
         self._response.close()  # A body that arrived whole has already freed its connection.

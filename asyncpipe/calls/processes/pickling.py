@@ -2,7 +2,6 @@
 
 import pickle
 import sys
-import weakref
 from collections.abc import Iterable
 from functools import partial
 from operator import getitem, is_not
@@ -11,14 +10,13 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_CLASS, _DYNAMIC_CLASS_TRACKER_BY_ID
 
+from asyncpipe.calls.processes import classes
 from asyncpipe.calls.processes.arena import Outbox, Row, Slot
 
 # Stands in the pickle for each slot; the receiver supplies the real buffers.
 _SLOT = pickle.PickleBuffer(bytearray(1))
 _is_inline = partial(is_not, _SLOT)
-_classes_made_here: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class Untransferable(Exception):
@@ -64,16 +62,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return np.ndarray, (value.data.shape, value.data.dtype, _SLOT)
         if kind.__name__ == "Tensor" and kind.__module__ == "torch":
             return _reduce_tensor(value)
-        if self._reply and issubclass(kind, type) and value not in _classes_made_here:
-            # Sent home by value, a class from a script would have its methods replaced by copies.
-            if key := _DYNAMIC_CLASS_TRACKER_BY_CLASS.get(value):
-                return _own_class, (key,)
-            _classes_made_here.add(value)
+        if issubclass(kind, type):
+            reduce = classes.reduce_for_parent if self._reply else classes.reduce_for_worker
+            return reduce(value, super().reducer_override)
         return super().reducer_override(value)
-
-
-def _own_class(key: str) -> Any:
-    return _DYNAMIC_CLASS_TRACKER_BY_ID[key]
 
 
 def _reduce_tensor(tensor: Any) -> Any:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import sys
 import threading
 import weakref
 from collections.abc import Iterable
@@ -68,9 +69,9 @@ def unpack(data: bytes) -> Any:
 
 
 def _is_generator(kind: type) -> bool:
-    if kind.__name__ == "Generator" and kind.__module__ == "torch._C":
-        return True
-    return issubclass(kind, (random.Random, np.random.Generator, np.random.RandomState))
+    # NumPy's Generator and RandomState both keep their state in a BitGenerator.
+    of_torch = getattr(sys.modules.get("torch"), "Generator", ())
+    return issubclass(kind, (random.Random, np.random.BitGenerator, of_torch))
 
 
 def reseed(objects: Iterable[Any]) -> None:
@@ -78,9 +79,8 @@ def reseed(objects: Iterable[Any]) -> None:
     objects = list(objects)
     kinds = set(filter(_is_generator, set(map(type, objects))))
     for generator in (value for value in objects if type(value) in kinds):
-        if isinstance(generator, np.random.Generator | np.random.RandomState):
-            bits = generator._bit_generator  # type: ignore[union-attr]
-            bits.state = type(bits)().state
+        if isinstance(generator, np.random.BitGenerator):
+            generator.state = type(generator)().state
         elif isinstance(generator, random.Random):
             generator.seed(os.urandom(16))
         else:
