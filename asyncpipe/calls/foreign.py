@@ -10,6 +10,7 @@ from typing import Any
 
 from asyncpipe.calls.job import Job
 from asyncpipe.calls.processes.failures import RemoteError
+from asyncpipe.calls.processes.mapped_files import Unreachable, this_machine
 from asyncpipe.calls.processes.pickling import Untransferable, dumps, loads
 from asyncpipe.calls.processes.reports import (
     absorb,
@@ -25,6 +26,8 @@ from asyncpipe.core.node import Node
 
 _SENT_EVERY_TIME = 64 << 10  # A larger function goes only to a worker that says it lacks it.
 _FUNCTIONS_KEPT = 8
+# What a worker may answer instead of running the job.
+_NEEDS_FUNCTION, _NEEDS_COPIES = "the function", "copies of the memory maps"
 
 _functions: dict[str, Any] = {}  # In a worker of the executor, oldest first.
 _loading = threading.Lock()
@@ -60,8 +63,12 @@ class ExecutorRunner(ThreadRunner):
 
     def _send(self, call: "_Call") -> None:
         answer = self._wait(call)
-        if answer is False:
-            call.with_function = True
+        while answer in (_NEEDS_FUNCTION, _NEEDS_COPIES):
+            if answer == _NEEDS_FUNCTION:
+                call.with_function = True
+            else:
+                self._shipper.copy_maps()
+                call.inputs = None
             answer = self._wait(call)
         if answer is not None:
             report = loads(answer)
@@ -106,7 +113,7 @@ class _Call:
         self.fault: Exception | None = None
         self._shipper = shipper
         self._here = here
-        self._inputs: bytes | None = None
+        self.inputs: bytes | None = None
         self._salt = os.urandom(16)  # Dask's own executor would merge calls that look equal.
 
     def __call__(self) -> Any:
@@ -125,29 +132,33 @@ class _Call:
             key, data = self._shipper.pack(job.fn)
             if self.items is None:
                 self.items = list(job.rest) if job.begin() else []
-            if self._inputs is None:
-                self._inputs = dumps((self.items, job.budget, job.tolerant, self._salt))
+            if self.inputs is None:
+                inputs = self.items, job.budget, job.tolerant, this_machine(), self._salt
+                self.inputs = dumps(inputs, share_maps=self._shipper.share_maps)
         except Exception as fault:
             self.fault = fault
             raise
         is_sent = self.with_function or len(data) <= _SENT_EVERY_TIME
-        return partial, (_run_there, key, data if is_sent else None, self._inputs)
+        return partial, (_run_there, key, data if is_sent else None, self.inputs)
 
 
-def _run_there(key: str, data: bytes | None, inputs: bytes) -> bytes | bool:
-    """The pickled report or fault, or False to ask for the function."""
+def _run_there(key: str, data: bytes | None, inputs: bytes) -> bytes | str:
+    """The pickled report or fault, or what the worker needs first."""
     try:
         with _loading:
             if (fn := _functions.pop(key, None)) is None:
                 if data is None:
-                    return False
+                    return _NEEDS_FUNCTION
                 fn = unpack(data)
             _functions[key] = fn
             if len(_functions) > _FUNCTIONS_KEPT:
                 del _functions[next(iter(_functions))]
-        job = stand_in(fn, *loads(inputs)[:-1])
+        items, budget, tolerant, sender, _ = loads(inputs)
+        job = stand_in(fn, items, budget, tolerant)
     except Exception as error:
+        if isinstance(error.__cause__, Unreachable):
+            return _NEEDS_COPIES
         return dumps(RemoteError(error), reply=True)
     job.run()
-    pack = partial(dumps, reply=True)
+    pack = partial(dumps, reply=True, share_maps=sender == this_machine())
     return transmit(report_of(job), pack, pack)

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from asyncpipe.calls.processes.maps import explain_refused_write
 from asyncpipe.calls.processes.pickling import Untransferable, dumps, loads
 from asyncpipe.core.errors import WorkerError
 
@@ -19,11 +20,12 @@ class RemoteError:
 
     def __init__(self, error: BaseException) -> None:
         kind = type(error)
+        explain_refused_write(error)
         self._parts = (
             f"{kind.__module__}.{kind.__qualname__}",
             _message(error),
             "".join(traceback.format_exception(error)).rstrip(),
-            _attempt(dumps, error, reply=True),
+            _attempt(dumps, error, reply=True, share_maps=False),
             _attempt(dumps, kind, reply=True),
             [_field(value) for value in error.args],
             {name: _field(value) for name, value in vars(error).items()},
@@ -44,7 +46,7 @@ def _message(error: BaseException) -> str | None:
 
 
 def _field(value: Any) -> tuple[bytes | None, str]:
-    return _attempt(dumps, [value], reply=True), reprlib.repr(value)
+    return _attempt(dumps, [value], reply=True, share_maps=False), reprlib.repr(value)
 
 
 def _unfield(field: tuple[bytes | None, str]) -> Any:

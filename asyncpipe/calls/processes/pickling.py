@@ -1,5 +1,6 @@
 """Objects to bytes and back, for another process: functions by value, arrays by shared memory."""
 
+import mmap
 import pickle
 import sys
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from asyncpipe.calls.processes import classes
+from asyncpipe.calls.processes import classes, maps
 from asyncpipe.calls.processes.arena import Outbox, Row, Slot
 
 # Stands in the pickle for each slot; the receiver supplies the real buffers.
@@ -28,16 +29,27 @@ class Untransferable(Exception):
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Makes one pickle, in `pieces`: large bytes are among them as they are, without a copy."""
+    """Makes one pickle, in `pieces`: large bytes are among them as they are, without a copy.
+
+    Without `share_maps`, memory maps are copied, for a receiver that cannot open their files.
+    """
+
+    is_kept = False  # Whether the pickle may be loaded long after it was made.
 
     def __init__(
-        self, outbox: Outbox | None = None, *, reply: bool = False, whole: bool = True
+        self,
+        outbox: Outbox | None = None,
+        *,
+        reply: bool = False,
+        whole: bool = True,
+        share_maps: bool = True,
     ) -> None:
         self._whole = whole  # Otherwise more rows of a slab will follow, so it cannot go yet.
         self.pieces: list[Any] = []
         self.slots: list[Slot] = []
         self._outbox = outbox
         self._reply = reply
+        self._maps = maps.Sender(reply=reply, share=share_maps, is_kept=self.is_kept)
         super().__init__(SimpleNamespace(write=self.pieces.append), 5, _is_inline)
 
     def pack(self, value: Any) -> list[Any]:
@@ -53,6 +65,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if self._whole:
                 return getitem, (value.slot, value.index)
             value, kind = value.slot.data[value.index], np.ndarray
+        if kind is mmap.mmap:
+            return self._maps.reduce_mmap(value)
+        if issubclass(kind, np.ndarray) and (reduced := self._maps.reduce_array(value)):
+            return reduced
         if kind is np.ndarray:
             if not (slot := self._outbox and self._outbox.store(value)):
                 return (value if value.flags.writeable else value.copy()).__reduce_ex__(5)
@@ -84,8 +100,8 @@ def _rebuild_tensor(array: Any, dtype: Any) -> Any:
     return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
-def dumps(value: Any, *, reply: bool = False) -> bytes:
-    return b"".join(Pickler(reply=reply).pack(value))
+def dumps(value: Any, *, reply: bool = False, share_maps: bool = True) -> bytes:
+    return b"".join(Pickler(reply=reply, share_maps=share_maps).pack(value))
 
 
 def loads(data: Any, buffers: Iterable[Any] = ()) -> Any:

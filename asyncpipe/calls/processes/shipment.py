@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from asyncpipe.calls.processes.failures import explain
+from asyncpipe.calls.processes.mapped_files import Unreachable
 from asyncpipe.calls.processes.pickling import Pickler, Untransferable, loads
 from asyncpipe.core.node import Node
 
@@ -30,6 +31,7 @@ class Shipper:
         # Random, since a cluster's workers serve other programs too.
         self._name = _names.setdefault(owner, os.urandom(8).hex())
         self.run = object()  # Stands for this run without keeping its function alive.
+        self.share_maps = True  # Until a worker has failed to open a memory map's file.
         self._lock = threading.Lock()
         self._latest: tuple[Any, str, bytes] | None = None
 
@@ -37,7 +39,7 @@ class Shipper:
         """The key and the pickle."""
         with self._lock:
             if self._latest is None or self._latest[0] is not fn:
-                pickler = _FunctionPickler()
+                pickler = _FunctionPickler(self.share_maps)
                 try:
                     # The list fills while the function is pickled, before the list itself is.
                     data = b"".join(pickler.pack((fn, pickler.generators)))
@@ -46,10 +48,17 @@ class Shipper:
                 self._latest = fn, self._name + hashlib.sha256(data).hexdigest(), data
             return self._latest[1:]
 
+    def copy_maps(self) -> None:
+        with self._lock:
+            if self.share_maps:
+                self.share_maps, self._latest = False, None
+
 
 class _FunctionPickler(Pickler):
-    def __init__(self) -> None:
-        super().__init__()
+    is_kept = True
+
+    def __init__(self, share_maps: bool) -> None:
+        super().__init__(share_maps=share_maps)
         self.generators: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
@@ -63,6 +72,8 @@ def unpack(data: bytes) -> Any:
         fn, generators = loads(data)
     except Untransferable as fault:
         advice = "The worker must be able to import the modules that it uses; see to that"
+        if isinstance(fault.__cause__, Unreachable):
+            advice = "Leave the file in place while the pipeline runs"
         raise explain(fault, "the function", advice) from fault.__cause__
     reseed(generators)
     return fn

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncpipe.calls.job import Job
-from asyncpipe.calls.processes import arena, shipment
+from asyncpipe.calls.processes import arena, maps, shipment
 from asyncpipe.calls.processes.channel import Channel, Disconnected, Kind
 from asyncpipe.calls.processes.failures import RemoteError
 from asyncpipe.calls.processes.pickling import Pickler, Untransferable
@@ -158,6 +158,8 @@ class _Storing:
 
     def _store(self, place: Any, value: Any) -> Any:
         if type(value) is not np.ndarray or value.nbytes < arena.LARGE or value.dtype.hasobject:
+            return value
+        if maps.mmap_under(value) is not None:
             return value
         if self._rows and place not in self._slabs:
             shape = (self._rows, *value.shape)
