@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from asyncpipe.core.chunk import Ticket
 from asyncpipe.core.context import Context
+from asyncpipe.core.descriptors import is_out_of_descriptors
 from asyncpipe.core.scope import cancellable, stepping
 from asyncpipe.core.threads import off_loop, raisable
 
@@ -65,7 +66,8 @@ async def _consult(
     where: str,
     ticket: Ticket | None,
 ) -> None:
-    if on_error == "raise" or not isinstance(error, Exception):
+    # Running out of descriptors says nothing about the element, which must not be lost to it.
+    if on_error == "raise" or not isinstance(error, Exception) or is_out_of_descriptors(error):
         raise error
     meter = context.meter
     if callable(on_error):

@@ -15,7 +15,7 @@ from io import BufferedReader
 
 from asyncpipe.core.atomic import AtomicFile, is_abandoned
 from asyncpipe.core.threads import POOL, off_loop
-from asyncpipe.storage.local import LocalStream
+from asyncpipe.storage.local import LocalStream, open_to_read
 from asyncpipe.storage.reply import Content, Stamp
 
 FORMAT = 1
@@ -39,8 +39,8 @@ class Entry(LocalStream):
         handle.seek(0)
         super().__init__(path, handle, offset, self.stamp.version, trailer["length"])
 
-    def finish(self) -> None:
-        self._handle.close()  # Its time is that of its last use, and says nothing of its content.
+    def _is_unchanged(self, status: os.stat_result) -> bool:
+        return True  # Its time is that of its last use, and says nothing of its content.
 
 
 class FileCache:
@@ -60,7 +60,7 @@ class FileCache:
         path = self.path(key)
         with contextlib.ExitStack() as undo:
             try:
-                entry = Entry(path, undo.enter_context(open(path, "rb")), offset)
+                entry = Entry(path, undo.enter_context(open_to_read(path)), offset)
             except (OSError, ValueError, LookupError, TypeError):
                 return None
             undo.pop_all()

@@ -4,6 +4,7 @@ import logging
 import zlib
 from asyncio import sleep
 
+from asyncpipe.core import descriptors
 from asyncpipe.core.backoff import backoff
 from asyncpipe.core.errors import StorageError
 from asyncpipe.core.meter import Meter
@@ -55,7 +56,7 @@ class Download:
         return self.stamp
 
     async def request(self, byte_range: ByteRange | None, unless: str) -> Reply:
-        """One attempt at `byte_range`. The reply, already decoded, may start earlier than was asked."""
+        """One attempt. The reply, already decoded, may start earlier than was asked."""
         backend, file = await self.session.backend(self.file), self.file
         if self.encoded:
             byte_range = None
@@ -186,7 +187,12 @@ class RangeReader:
     async def _recover(self, fault: Transient) -> None:
         await self.aclose()
         file, attempts = self._download.file, max(self._failures, 0) + 1
+        if is_starved := descriptors.is_out_of_descriptors(fault):
+            self._download.session.quota.shrink()
         if attempts > self.retries:
+            if is_starved:
+                message = f"cannot read {shown(file)}: Too many open files; {descriptors.ADVICE}"
+                raise StorageError(message) from None
             raise StorageError(
                 f"cannot read {shown(file)} at byte {self.position}: {fault} "
                 f"(tried {attempts} times; Storage(retries=...) sets how often)"

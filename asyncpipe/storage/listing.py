@@ -2,13 +2,21 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from asyncpipe.core import descriptors
 from asyncpipe.core.errors import ArgumentError, StorageError
 from asyncpipe.storage import cloud, local
 from asyncpipe.storage.config import File, Storage, is_local, is_web, shown
-from asyncpipe.storage.patterns import expand_braces, has_wildcard, matches
+from asyncpipe.storage.patterns import (
+    Size,
+    checked_glob,
+    expand_braces,
+    has_wildcard,
+    matches,
+    size_of,
+)
 from asyncpipe.storage.reply import NotFound
 
 
@@ -17,10 +25,23 @@ class Glob(NamedTuple):
     storage: Storage
 
 
+def check_expansion(texts: Iterable[str]) -> None:
+    """Refuses patterns whose braces give too much between them, before any is expanded."""
+    total = Size()
+    for text in texts:
+        if "{" in text and not isinstance(text, File):
+            path, mark, query = text.partition("?") if is_web(text) else (text, "", "")
+            if is_local(text) and os.path.lexists(os.path.expanduser(local.path_of(text))):
+                continue
+            if (size := size_of(path).times(Size(1, len(mark + query)))).names > 1:
+                total = total.plus(size)
+
+
 def parse(text: str, storage: Storage) -> Sequence[File | Glob]:
     """All that can be known without a listing."""
     if not text:
         raise ArgumentError("a file's name cannot be empty")
+    check_expansion([text])
     if is_web(text):  # HTTP has no listing, and a query belongs to the server.
         path, mark, query = text.partition("?")
         return [File(name + mark + query, storage) for name in expand_braces(path)]
@@ -35,30 +56,50 @@ def parse(text: str, storage: Storage) -> Sequence[File | Glob]:
 
 
 def resolve(entries: Sequence[File | Glob]) -> list[File]:
-    """The files of each entry in turn. This blocks."""
+    """The files of each entry, in order. This blocks."""
     files: list[File] = []
     stores: dict[tuple[str, Storage], Any] = {}
+    listed: dict[Glob, list[File]] = {}
+    repeated = Size()
     for entry in entries:
         if isinstance(entry, File):
             files.append(entry)
             continue
-        pattern, storage = entry
-        names = _on_disk(pattern) if is_local(pattern) else _in_bucket(pattern, storage, stores)
-        if not names:
-            raise NotFound(f"no file matches {shown(pattern)}")
-        files += [File(name, storage) for name in sorted(set(names))]
+        if entry in listed:  # Braces such as {,}{,} give one glob many times.
+            repeated = repeated.plus(Size(len(listed[entry])))
+        else:
+            listed[entry] = _matching(entry, stores)
+        files += listed[entry]
     return files
+
+
+def _matching(entry: Glob, stores: dict[tuple[str, Storage], Any]) -> list[File]:
+    pattern, storage = entry
+    if is_local(pattern):
+        try:
+            names = descriptors.retrying(_on_disk, pattern)
+        except OSError as error:
+            raise local.failure(pattern, error) from None
+    else:
+        names = _in_bucket(checked_glob(pattern), storage, stores)
+    if not names:
+        raise NotFound(f"no file matches {shown(pattern)}")
+    return [File(name, storage) for name in sorted(set(names))]
 
 
 def _on_disk(pattern: str) -> list[str]:
     if os.path.isfile(pattern):
         return [pattern]
+    pattern = checked_glob(pattern)
     folder = os.path.dirname(pattern)
     while has_wildcard(folder) and not os.path.isdir(folder):
         folder = os.path.dirname(folder)
     # A folder that exists is meant as it is spelled, brackets and all.
-    found = glob.iglob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
-    return [name for name in found if not os.path.isdir(name)]
+    escaped = glob.escape(folder) + pattern[len(folder) :]
+    descriptors.check()  # glob passes over a folder that it cannot open.
+    names = {name for name in glob.iglob(escaped, recursive=True) if not os.path.isdir(name)}
+    descriptors.check()
+    return list(names)
 
 
 def _in_bucket(pattern: str, storage: Storage, stores: dict[tuple[str, Storage], Any]) -> list[str]:

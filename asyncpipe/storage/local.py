@@ -9,6 +9,7 @@ from io import BufferedReader
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
+from asyncpipe.core import descriptors
 from asyncpipe.core.errors import StorageError
 from asyncpipe.core.threads import POOL, off_loop
 from asyncpipe.storage.config import File, Storage, digest
@@ -38,6 +39,8 @@ def failure(file: str, error: OSError) -> StorageError:
         return error
     kinds = {FileNotFoundError: NotFound, PermissionError: Forbidden}
     hint = f"; for its files write {file}/*" if isinstance(error, IsADirectoryError) else ""
+    if descriptors.is_out_of_descriptors(error):
+        hint = f"; {descriptors.ADVICE}"
     ours = kinds.get(type(error), StorageError)(f"cannot read {file}: {error.strerror}{hint}")
     ours.errno = error.errno
     return ours
@@ -50,11 +53,15 @@ def look_at(file: str) -> os.stat_result:
         raise failure(file, error) from None
 
 
+def open_to_read(path: str) -> BufferedReader:
+    return descriptors.retrying(lambda: open(path, "rb"))
+
+
 def read_whole(location: str, storage: Storage) -> bytes:
     """A file's bytes in four system calls, since each one gives up the GIL."""
     limit = storage.max_object_size
     try:
-        descriptor = os.open(path_of(location), _READ_ONLY)
+        descriptor = descriptors.retrying(os.open, path_of(location), _READ_ONLY)
         try:
             size = os.fstat(descriptor).st_size
             if size <= limit:
@@ -86,7 +93,7 @@ def read_small(file: File, limit: int) -> tuple[bytes, str] | None:
 
 def read_range(file: str, version: str, start: int, stop: int) -> bytes:
     try:
-        with open(path_of(file), "rb") as handle:
+        with open_to_read(path_of(file)) as handle:
             handle.seek(start)
             data = handle.read(stop - start)
             if version_of(os.fstat(handle.fileno())) != version:
@@ -110,6 +117,7 @@ class LocalStream:
         self._reading = False
         self._try_cache = size is not None and hasattr(os, "RWF_NOWAIT")
         self._stream: Any = None
+        self._inode: int | None = None  # Set once the file is opened anew for each block.
         if offset:
             handle.seek(offset)
         self._first = self._count(handle.read1(self._wanted()))
@@ -136,6 +144,8 @@ class LocalStream:
         if self._first or self._left == 0:
             block, self._first = self._first, b""
             return block
+        if self._inode is not None:
+            return self._count(await off_loop(self._reopen_and_read))
         self._reading = True
         try:
             block = self._count(self._cached() or await self._stream.read1(self._wanted()))
@@ -146,6 +156,32 @@ class LocalStream:
             raise failure(self._name, error) from None
         self._reading = False
         return block
+
+    def release_descriptor(self) -> bool:
+        """From now on, open the file for each block. False if that cannot be done, as of a pipe."""
+        if self._left == 0:
+            return True
+        if self.size is None:
+            return False
+        self._inode = os.fstat(self._handle.fileno()).st_ino
+        self._handle.close()
+        return True
+
+    def _reopen_and_read(self) -> bytes:
+        assert self.size is not None and self._left is not None
+        try:
+            with open_to_read(path_of(self._name)) as handle:
+                handle.seek(self.size - self._left)
+                block = handle.read(self._wanted())
+                status = os.fstat(handle.fileno())
+        except OSError as error:
+            raise failure(self._name, error) from None
+        if status.st_ino != self._inode or not self._is_unchanged(status):
+            raise changed(self._name)
+        return block
+
+    def _is_unchanged(self, status: os.stat_result) -> bool:
+        return self.size is None or version_of(status) == self.version
 
     def _cached(self) -> Any:
         """What the page cache has of the next block. This never waits, so it needs no thread."""
@@ -162,7 +198,7 @@ class LocalStream:
 
     def finish(self) -> None:
         with self._handle as handle:
-            if self.size is not None and version_of(os.fstat(handle.fileno())) != self.version:
+            if not self._is_unchanged(os.fstat(handle.fileno())):
                 raise changed(self._name)
 
     def close(self) -> None:
@@ -179,7 +215,7 @@ class LocalStream:
 def open_stream(file: str, offset: int) -> LocalStream:
     handle = None
     try:
-        handle = open(path_of(file), "rb")  # noqa: SIM115 (the stream owns it)
+        handle = open_to_read(path_of(file))
         status = os.fstat(handle.fileno())
         # Pipes, and the files under /proc, have content but no size.
         size = status.st_size if stat.S_ISREG(status.st_mode) and status.st_size else None

@@ -21,7 +21,7 @@ def is_worth_splitting(download: Download, reader: RangeReader) -> bool:
 
 
 class _Part:
-    """A range that a task reads ahead. What the task fails to get is read in its turn, instead.
+    """A range that a task reads ahead. What the task fails to get is read when it is due.
 
     So a server that allows only one connection, or refuses ranges after all, still works.
     """
@@ -137,6 +137,7 @@ class Ranges:
             and session.extra_connections < download.file.storage.parallel_ranges
             and self._budget.used + PART <= self._budget.limit // 2
             and download.ranged
+            and session.quota.try_keep()
         ):
             if (
                 isinstance(head, RangeReader)
@@ -145,6 +146,7 @@ class Ranges:
             ):
                 self._claimed = head.stop = head.position + PART
             if self._claimed == self._stop:
+                session.quota.release()
                 return
             start, self._claimed = self._claimed, min(self._claimed + PART, self._stop)
             self._ahead.append(part := _Part(download, start, self._claimed))
@@ -155,6 +157,7 @@ class Ranges:
 
     def _disconnected(self, _: asyncio.Task[None]) -> None:
         self._download.session.extra_connections -= 1
+        self._download.session.quota.release()
         self._connections -= 1
 
     async def aclose(self) -> None:

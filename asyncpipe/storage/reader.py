@@ -1,8 +1,8 @@
 """How stages read a file, wherever it is: as a stream, by ranges, or whole."""
 
 import tempfile
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -13,6 +13,7 @@ from asyncpipe.storage import local
 from asyncpipe.storage.cache import Entry, FileCache, Filling, put
 from asyncpipe.storage.config import File, digest, identity, is_local, shown
 from asyncpipe.storage.download import Download, RangeReader
+from asyncpipe.storage.quota import Quota
 from asyncpipe.storage.ranges import Ranges, is_worth_splitting
 from asyncpipe.storage.reply import BLOCK, Body, Content, too_large
 from asyncpipe.storage.session import session_of
@@ -21,9 +22,13 @@ _JOINED_ON_LOOP = 8 * BLOCK
 
 
 class OpenFile:
-    """Closed at the end of `blocks()`, by `aclose()`, or with the stage that opened it."""
+    """Closed at the end of `blocks()`, by `aclose()`, or with the stage that opened it.
 
-    def __init__(self, context: Context, source: Content) -> None:
+    `kept` is how many descriptors it has from the run's quota.
+    """
+
+    def __init__(self, context: Context, source: Content, kept: int = 0) -> None:
+        self._quota, self._kept = session_of(context).quota, kept
         self.version = source.version
         self.size = source.size
         self._source = source
@@ -40,7 +45,11 @@ class OpenFile:
 
     async def aclose(self) -> None:
         self._owner.pop(self, None)
-        await self._source.aclose()
+        kept, self._kept = self._kept, 0
+        try:
+            await self._source.aclose()
+        finally:
+            self._quota.release(kept)
 
 
 class RandomFile(NamedTuple):
@@ -63,11 +72,16 @@ async def open_file(
     context: Context, file: File, *, offset: int = 0, version: str | None = None
 ) -> OpenFile:
     """The file's content from `offset` on. It must still have `version`, if that is given."""
-    if is_local(file):
-        source: Content = await local.open_off_loop(local.open_stream, file, offset)
+    quota, needed = session_of(context).quota, _descriptors_for(file)
+    if quota.try_keep(needed):
+        try:
+            opened = OpenFile(context, await _open(context, file, offset), needed)
+        except BaseException:
+            quota.release(needed)
+            raise
     else:
-        source = await _open_remote(context, file, offset)
-    opened = OpenFile(context, source)
+        async with _borrowing(quota, needed):
+            opened = await _open_without_keeping(context, file, offset)
     try:
         _note(context, file, opened.version, version)
     except StateError:
@@ -79,9 +93,10 @@ async def open_file(
 async def open_random(context: Context, file: File, *, version: str | None = None) -> RandomFile:
     """A file whose ranges can be read in any order, and at the same time."""
     if is_local(file):
-        opened = await _open_local_random(file)
+        opened = await _open_local_random(context, file)
     else:
-        opened = await _open_remote_random(context, file)
+        async with _borrowing(session_of(context).quota, _descriptors_for(file)):
+            opened = await _open_remote_random(context, file)
     _note(context, file, opened.version, version)
     return opened
 
@@ -89,7 +104,12 @@ async def open_random(context: Context, file: File, *, version: str | None = Non
 async def file_version(context: Context, file: File) -> str:
     if is_local(file):
         return local.version_of(await off_loop(local.look_at, file))
-    download = _download(context, file)
+    async with _borrowing(session_of(context).quota, _descriptors_for(file)):
+        return await _remote_version(_download(context, file))
+
+
+async def _remote_version(download: Download) -> str:
+    file = download.file
     cache = download.session.cache(file.storage)
     if cache and not file.storage.revalidate:
         for key in _key(file), _key(file, "stamp"):
@@ -101,13 +121,90 @@ async def file_version(context: Context, file: File) -> str:
 
 async def read_remote(context: Context, file: File) -> bytes:
     """A whole object, up to the storage's limit."""
-    source, limit = await _open_remote(context, file, 0), file.storage.max_object_size
-    if context.files_read is not None:
-        context.files_read[file] = source.version
-    if (source.size or 0) > limit or (content := await _gather(source, limit)) is None:
-        await source.aclose()
-        raise too_large(file)
-    return content
+    quota, needed = session_of(context).quota, _descriptors_for(file)
+    await quota.borrow(needed)
+    try:
+        source, limit = await _open_remote(context, file, 0), file.storage.max_object_size
+        if context.files_read is not None:
+            context.files_read[file] = source.version
+        if (source.size or 0) > limit or (content := await _gather(source, limit)) is None:
+            await source.aclose()
+            raise too_large(file)
+        return content
+    finally:
+        quota.give_back(needed)
+
+
+def _descriptors_for(file: File) -> int:
+    """A download that is cached has its copy open too."""
+    return 1 if file.storage.cache_dir is None or is_local(file) else 2
+
+
+@asynccontextmanager
+async def _borrowing(quota: Quota, count: int) -> AsyncIterator[None]:
+    await quota.borrow(count)
+    try:
+        yield
+    finally:
+        quota.give_back(count)
+
+
+async def _open(context: Context, file: File, offset: int) -> Content:
+    if is_local(file):
+        return await local.open_off_loop(local.open_stream, file, offset)
+    return await _open_remote(context, file, offset)
+
+
+async def _open_without_keeping(context: Context, file: File, offset: int) -> OpenFile:
+    """With more files open than the quota allows: if possible, no descriptor between blocks."""
+    source: Content | None = None
+    if not is_local(file):
+        download = _download(context, file)
+        if cache := download.session.cache(file.storage):
+            source = await _current_entry(download, cache, _key(file), offset)
+        if source is None:
+            await download.probe()
+            if download.ranged:
+                return OpenFile(context, _BlockByBlock(context, download, offset))
+    source = source or await _open(context, file, offset)
+    if isinstance(source, local.LocalStream) and source.release_descriptor():
+        return OpenFile(context, source)
+    session_of(context).quota.keep(needed := _descriptors_for(file))
+    return OpenFile(context, source, needed)
+
+
+class _BlockByBlock:
+    """Makes a request for each block, until the quota has room for a connection that stays."""
+
+    def __init__(self, context: Context, download: Download, offset: int) -> None:
+        assert download.stamp is not None and download.stamp.size is not None
+        self.version, self.size = download.stamp.version, download.stamp.size
+        self._context, self._download, self._position = context, download, offset
+        self._quota = download.session.quota
+        self._rest: Content | None = None
+        self._kept = 0
+
+    async def read(self) -> bytes:
+        start = self._position
+        if start >= self.size:
+            return b""
+        if not self._kept and self._quota.try_keep():
+            self._kept = 1
+            self._rest = await _open_range(self._context, self._download, start, None)
+        if self._rest is not None:
+            return await self._rest.read()
+        stop = min(start + BLOCK, self.size)
+        block = await _read_range(self._context, self._download, None, start, stop)
+        self._position = stop
+        return block
+
+    async def aclose(self) -> None:
+        kept, self._kept = self._kept, 0
+        try:
+            if self._rest is not None:
+                await self._rest.aclose()
+        finally:
+            self._quota.release(kept)
 
 
 def _note(context: Context, file: File, version: str, expected: str | None) -> None:
@@ -184,10 +281,15 @@ async def _open_remote(context: Context, file: File, offset: int) -> Content:
     return source
 
 
-async def _open_local_random(path: str) -> RandomFile:
+async def _open_local_random(context: Context, path: str) -> RandomFile:
     status = await off_loop(local.look_at, path)
     version = local.version_of(status)
-    return RandomFile(version, status.st_size, partial(off_loop, local.read_range, path, version))
+
+    async def read(start: int, stop: int) -> bytes:
+        async with _borrowing(session_of(context).quota, 1):
+            return await off_loop(local.read_range, path, version, start, stop)
+
+    return RandomFile(version, status.st_size, read)
 
 
 async def _open_remote_random(context: Context, file: File) -> RandomFile:
@@ -212,13 +314,13 @@ async def _read_range(
 ) -> bytes:
     assert download.stamp is not None
     key = _key(download.file, download.stamp, start, stop) if cache else ""
-    entry = await local.open_off_loop(cache.open, key) if cache else None
-    content = await _gather(
-        entry or await _open_range(context, download, start, stop), stop - start
-    )
-    assert content is not None
-    if cache and not entry:
-        await put(cache, key, download.stamp, content)
+    async with _borrowing(download.session.quota, 2 if cache else 1):
+        entry = await local.open_off_loop(cache.open, key) if cache else None
+        source = entry or await _open_range(context, download, start, stop)
+        content = await _gather(source, stop - start)
+        assert content is not None
+        if cache and not entry:
+            await put(cache, key, download.stamp, content)
     return content
 
 
@@ -244,5 +346,5 @@ async def _spool(context: Context, file: File) -> RandomFile:
                 await owner.aclose()
                 raise too_large(file)
     await off_loop(spool.file.flush)
-    copy = await _open_local_random(spool.file.name)
+    copy = await _open_local_random(context, spool.file.name)
     return copy._replace(version=source.version, spool=owner)

@@ -12,6 +12,7 @@ from asyncpipe.storage import cloud
 from asyncpipe.storage.cache import FileCache
 from asyncpipe.storage.config import File, Storage, is_web
 from asyncpipe.storage.http import Http
+from asyncpipe.storage.quota import Quota
 from asyncpipe.storage.reply import Backend
 from asyncpipe.storage.watchdog import Watchdog
 
@@ -30,6 +31,7 @@ class Session:
     """One for each run, whatever the number of `Storage`s, which lanes may make as they go."""
 
     def __init__(self) -> None:
+        self.quota = Quota()
         self.extra_connections = 0
         self._transport: Any = None
         self._http: Http | None = None
@@ -79,6 +81,7 @@ class Session:
         for watchdog in self._watchdogs.values():
             watchdog.close()
         self._backends.clear()
+        self.quota.close()
         if self._transport is not None:
             await self._transport.close()
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from asyncpipe.core import machine
+from asyncpipe.core import descriptors, machine
 from asyncpipe.core.meter import Meter
 
 _WINDOW_SECONDS = 0.05
@@ -117,6 +117,8 @@ def controller_for(placement: str, learned: int) -> Controller:
         "process": (cores, 4 * cores, 2.0),
         "loop": (1, 1, 1.0),
     }.get(placement, (2 * cores, 1024, 2.0))
+    # A call may open a file or a connection, and a worker process takes two descriptors.
+    ceiling = min(ceiling, max(1, descriptors.limit() // (16 if placement == "process" else 3)))
     return Controller(learned or start, ceiling, stride)
 
 

@@ -4,8 +4,10 @@ import subprocess
 
 import pytest
 
+import asyncpipe as ap
 from asyncpipe.core.errors import ArgumentError
-from asyncpipe.storage.patterns import expand_braces
+from asyncpipe.storage.listing import check_expansion
+from asyncpipe.storage.patterns import expand_braces, matches
 
 
 @pytest.mark.parametrize(
@@ -47,3 +49,37 @@ def test_braces_agree_with_bash():
 def test_an_explosion_is_refused(pattern):
     with pytest.raises(ArgumentError, match=r"1,000,000|deep"):
         expand_braces(pattern)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["{1..999999}" + "x" * 1000],
+        ["http://127.0.0.1/{1..999999}?" + "x" * 1000],
+        ["{1..900000}"] * 1000,
+        ["{,}" * 30],
+        ["{" + "{1..999999}," * 1000 + "}"],
+        ["{a}" * 400_000],
+    ],
+    ids=["long names", "long query", "many patterns", "empty", "nested", "long pattern"],
+)
+def test_the_size_is_refused_before_any_name_is_made(texts):
+    with pytest.raises(ArgumentError, match=r"(1|250),000,000"):
+        check_expansion(texts)
+
+
+def test_long_patterns_that_give_little_are_quick():
+    assert expand_braces("{" * 100_000 + "}" * 100_000) == ["{" * 100_000 + "}" * 100_000]
+    assert expand_braces("{1..1}" * 30_000 + "{1..2000}")[-1] == "1" * 30_000 + "2000"
+    assert not matches(["**", "a"] * 30 + ["b"], ["a"] * 2000)
+
+
+def test_limits_of_globs(tmp_path):
+    folder = tmp_path.joinpath(*"a" * 20)
+    folder.mkdir(parents=True)
+    for name in range(9):
+        (folder / str(name)).touch()
+    assert len(list(ap.list_files(f"{tmp_path}/{'**/' * 40}*"))) == 9
+    for pattern in "**/a/" * 5 + "*", "*/" * 1500 + "*", "[" * 5000, "**/*" + "{,}" * 17:
+        with pytest.raises(ArgumentError, match=r"at most|more than"):
+            list(ap.list_files(f"{tmp_path}/{pattern}"))
