@@ -3,20 +3,23 @@
 Pickle will not do: its bytes depend on line numbers, set order and which strings are shared.
 """
 
-import contextlib
 import copyreg
 import hashlib
 import io
 import os
+import stat
 import sys
 import sysconfig
 import types
 from collections import ChainMap
 from collections.abc import Iterator, MappingView, MutableMapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from asyncpipe.cache import opaque
+from asyncpipe.cache.opaque import Opaque
 from asyncpipe.core.node import Node, Plan
 from asyncpipe.cuda.leaves import is_tensor
 from asyncpipe.storage.config import File, Storage, identity
@@ -29,8 +32,9 @@ _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _END: Any = object()
 
 
-def fingerprint(*values: Any) -> str:
-    hasher = _Hasher({}, set(), {})
+def fingerprint(*values: Any, keyed: bool = False) -> str:
+    """Raises `ArgumentError` at what it cannot see into, unless the user's key stands for that."""
+    hasher = _Hasher({}, set(), {}, opaque.Guard(keyed))
     hasher.add(values)
     # Of a module of the user's, what counts is the attributes that the user's code names.
     done: set[tuple[str, str]] = set()
@@ -46,7 +50,9 @@ class _Hasher:
         seen: MutableMapping[int, tuple[int, Any]],
         names: set[str],
         modules: dict[str, types.ModuleType],
+        guard: opaque.Guard,
     ) -> None:
+        self._guard = guard
         self.hash = hashlib.blake2b(digest_size=16)
         self._seen = seen  # Holds each value, so that no id is reused.
         self._count = 0
@@ -58,20 +64,28 @@ class _Hasher:
 
     def add(self, root: Any) -> None:
         stack: list[Iterator[Any]] = [iter([root])]
+        holders = self._guard.holders
+        holders.append(None)
         while stack:
             value = next(stack[-1], _END)
             kind = type(value)
             if value is _END:
                 stack.pop()
+                holders.pop()
                 self.hash.update(b")")
             elif kind in _PLAIN or (kind in (list, tuple) and _PLAIN.issuperset(map(type, value))):
                 self.hash.update(ascii(value).encode() + b";")
+            elif kind is Opaque:
+                if (visible := self._guard.look_into(value.value)) is not None:
+                    stack[-1] = chain([visible], stack[-1])
             elif (seen := self._seen.get(id(value))) is not None:
                 self.hash.update(b"again %d;" % seen[0])
+                self._guard.meet_again(value)
             elif kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
                 self._add_array(value)
             elif len(stack) > _DEEPEST:  # What cannot be seen whole must never match.
                 self.hash.update(os.urandom(16))
+                del holders[-len(stack) :]
                 return
             else:
                 if kind is not tuple:
@@ -79,6 +93,7 @@ class _Hasher:
                     self._count += 1
                 self.hash.update(f"{kind.__qualname__}(".encode())
                 stack.append(self._parts(value))
+                holders.append(value)
 
     def _add_array(self, array: Any) -> None:
         self.hash.update(ascii((str(array.dtype), array.shape)).encode())
@@ -88,7 +103,7 @@ class _Hasher:
         """Each member of a set is hashed apart, since they come in any order."""
         if type(value) in _PLAIN:
             return repr(value)
-        hasher = _Hasher(ChainMap({}, self._seen), self._names, self.modules)
+        hasher = _Hasher(ChainMap({}, self._seen), self._names, self.modules, self._guard)
         hasher._count = self._count
         hasher.add(value)
         return hasher.hash.hexdigest()
@@ -187,12 +202,32 @@ def _object_parts(value: Any) -> Iterator[Any]:
         yield flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
     elif isinstance(value, io.IOBase) and isinstance(path := getattr(value, "name", None), str):
         yield path
-        with contextlib.suppress(OSError, ValueError):
-            if not value.writable():  # A log grows, and has no say in the output.
-                status = os.stat(path)
-                yield [status.st_size, status.st_mtime_ns]
+        yield from _file_parts(value, path)
     else:
         yield from _pickled_parts(value)
+
+
+def _file_parts(file: Any, path: str) -> Iterator[Any]:
+    try:
+        if not file.writable():
+            status = os.stat(path)
+            yield [status.st_size, status.st_mtime_ns]
+            # A pipe has no content to go by, and a name may have been given to another file.
+            if stat.S_ISREG(status.st_mode) and os.path.samestat(status, os.fstat(file.fileno())):
+                yield from _position(file)
+                return
+    except (OSError, ValueError):
+        pass
+    yield Opaque(file)
+
+
+def _position(file: Any) -> Iterator[int]:
+    try:
+        position = file.tell()
+    except OSError:  # A text file does not tell in the midst of a for loop.
+        position = file.buffer.tell()
+    if position:
+        yield position
 
 
 def _pickled_parts(value: Any) -> Iterator[Any]:
@@ -202,8 +237,9 @@ def _pickled_parts(value: Any) -> Iterator[Any]:
     try:
         reducer = copyreg.dispatch_table.get(type(value))
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)
-    except Exception:  # A lock or a connection, which has no say in the output.
+    except Exception:
         yield getattr(value, "__name__", None)
+        yield Opaque(value)
         return
     if isinstance(reduced, str):
         yield [getattr(value, "__module__", None), reduced]

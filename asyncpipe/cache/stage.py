@@ -97,7 +97,8 @@ class Cache(Node):
 
     async def _sources(self, listed: list[list[str]]) -> str:
         """A hash of what feeds a disk cache."""
-        return await off_loop(fingerprint, self.source, self._key, listed) if self._path else ""
+        hash_of = partial(fingerprint, keyed=self._key is not None)
+        return await off_loop(hash_of, self.source, self._key, listed) if self._path else ""
 
     async def _find(self, context: Context, listed: list[list[str]]) -> Stored | None:
         if self._path is None:

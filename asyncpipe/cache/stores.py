@@ -12,6 +12,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from asyncpipe.core import descriptors
 from asyncpipe.core.atomic import SUFFIX, AtomicFile, is_abandoned
 from asyncpipe.core.errors import FormatError
 
@@ -57,7 +58,7 @@ class StoredFile(Stored):
     def __init__(self, path: Path) -> None:
         self._path = path
         with contextlib.ExitStack() as undo:
-            self._file = file = undo.enter_context(path.open("rb"))
+            self._file = file = undo.enter_context(descriptors.retrying(lambda: path.open("rb")))
             file.seek(-_TAIL.size, os.SEEK_END)
             length, marker, version = _TAIL.unpack(file.read())
             if marker == _MARKER and version > FORMAT_VERSION:
