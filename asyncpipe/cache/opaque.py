@@ -133,7 +133,7 @@ def _content(value: Any) -> list[Any] | None:
         return [value.tell(), hashlib.blake2b(value).digest()]
     if isinstance(value, weakref.ref):
         return [value()]
-    if isinstance(value, getattr(sys.modules.get("msgspec.json"), "Decoder", ())):
+    if type(value) is getattr(sys.modules.get("msgspec.json"), "Decoder", None):
         return [value.type, value.strict, value.dec_hook, value.float_hook]
     if isinstance(value, struct.Struct):
         return [value.format]

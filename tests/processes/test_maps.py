@@ -148,6 +148,14 @@ def test_a_plain_mmap(path):
         on_worker(lambda _: nameless[0])
 
 
+@linux
+def test_a_tensor_that_the_function_holds(path):
+    torch = pytest.importorskip("torch")
+    rows, other = torch.from_numpy(np.load(path, mmap_mode="r+"))[60:, ::2], torch.ones(9)
+    assert on_worker(lambda n: int(rows[n].fill_(-1).sum() + other.sum()), [3]) == [9 - 2048]
+    assert np.load(path)[63, :2].tolist() == [-1, TABLE[63, 1]]
+
+
 def move_to_another_machine():
     import asyncpipe.calls.foreign
 

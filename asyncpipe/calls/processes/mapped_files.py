@@ -89,19 +89,24 @@ class Region(NamedTuple):
 def region_of(memory: mmap.mmap, array: Any) -> Region:
     """`array` is any view of the memory, or None."""
     address = address_of(memory)
-    try:
-        with open(_MAPS, "rb") as lines:
-            for line in lines:
-                start, _, end = line[: line.index(b" ")].partition(b"-")
-                if int(start, 16) <= address < int(end, 16):
-                    return _parse(os.fsdecode(line), address - int(start, 16))
-    except FileNotFoundError:
-        pass
+    for start, end, line in listed_maps():
+        if start <= address < end:
+            return parse_region(line, address - start)
     return _from_numpy(array, address)
 
 
-def _parse(line: str, skipped: int) -> Region:
-    _, access, offset, _, inode, *name = line.rstrip("\n").split(maxsplit=5)
+def listed_maps() -> list[tuple[int, int, bytes]]:
+    """The addresses and the description of each map of this process, in order, if it has a list."""
+    try:
+        with open(_MAPS, "rb") as lines:
+            bounds = ((*line[: line.index(b" ")].split(b"-"), line) for line in lines)
+            return [(int(start, 16), int(end, 16), line) for start, end, line in bounds]
+    except FileNotFoundError:
+        return []
+
+
+def parse_region(line: bytes, skipped: int) -> Region:
+    _, access, offset, _, inode, *name = os.fsdecode(line).rstrip("\n").split(maxsplit=5)
     mode: Mode = "r" if "w" not in access else "r+" if "s" in access else "c"
     path = name[0].replace("\\012", "\n") if name else ""
     if not path.startswith("/") or path.startswith("/dev/zero"):

@@ -5,7 +5,9 @@ fails instead of getting lost.
 """
 
 import mmap
+import os
 import weakref
+from bisect import bisect_left
 from typing import Any
 
 import numpy as np
@@ -43,9 +45,9 @@ def mmap_under(array: NDArray[Any]) -> mmap.mmap | None:
 class _SentMap:
     """One map of the sender's. A pickle holds it once, and it is loaded as the map's bytes."""
 
-    def __init__(self, memory: mmap.mmap, file: MappedFile | None, mode: Mode) -> None:
-        self.memory, self.file, self.mode = memory, file, mode
-        self.address = address_of(memory)
+    def __init__(self, memory: Any, address: int, file: MappedFile | None, mode: Mode) -> None:
+        self._memory = memory  # Held, so that no other map gets its address meanwhile.
+        self.address, self.file, self.mode = address, file, mode
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _open_bytes, (self.file,)
@@ -57,9 +59,13 @@ class Sender:
     def __init__(self, *, reply: bool, share: bool, is_kept: bool) -> None:
         self._reply, self._share, self._is_kept = reply, share, is_kept
         self._sent: dict[int, _SentMap] = {}
+        self._of_tensors: dict[int, _SentMap] = {}
+        self._listed: list[tuple[int, int, bytes]] | None = None
 
     def reduce_array(self, array: Any) -> tuple[Any, ...] | None:
         """None if the array should be copied like any other."""
+        if self._is_kept and hasattr(type(array.base), "untyped_storage") and array.size:
+            return self._reduce_tensor_data(array)
         if (memory := mmap_under(array)) is None or not array.size or type(array) not in _ARRAYS:
             return None
         if self._reply and array.nbytes < LARGE and not array.flags.writeable:
@@ -75,6 +81,32 @@ class Sender:
         named = (array.filename, array.offset, array.mode) if type(array) is np.memmap else None
         return _view, (sent, type(array), layout, array.flags.writeable, named)
 
+    def _reduce_tensor_data(self, array: Any) -> tuple[Any, ...] | None:
+        """A tensor does not tell what it was made from, so its address is looked up.
+
+        That is too slow for elements, and is done only for what a function holds.
+        """
+        if self._listed is None:
+            self._listed = mapped_files.listed_maps() if self._share else []
+        low, high = byte_bounds(array)
+        place = bisect_left(self._listed, (low + 1,)) - 1
+        if place < 0 or high > self._listed[place][1]:
+            return None
+        start, end, line = self._listed[place]
+        if start not in self._of_tensors:
+            region, file = mapped_files.parse_region(line, 0), None
+            if region.mode != "c":
+                file = mapped_files.find(region, end - start, with_descriptors=True)
+            if file is not None:
+                # The system rounds a map up to whole pages, and PyTorch has no read-only tensors.
+                length = min(file.length, os.stat(file.paths[0]).st_size - file.offset)
+                file = file._replace(length=length, mode="c" if file.mode == "r" else "r+")
+            self._of_tensors[start] = _SentMap(array, start, file, region.mode)
+        if (sent := self._of_tensors[start]).file is None:
+            return None
+        layout = array.shape, array.dtype, address_of(array) - start, array.strides
+        return _view, (sent, np.ndarray, layout, True, None)
+
     def reduce_mmap(self, memory: mmap.mmap) -> tuple[Any, ...]:
         sent = self._sent_map(memory, None)
         bounds = sent.address, sent.address + len(memory)
@@ -88,7 +120,9 @@ class Sender:
     def _sent_map(self, memory: mmap.mmap, array: Any) -> _SentMap:
         if id(memory) not in self._sent:
             file, mode = self._find(memory, array)
-            self._sent[id(memory)] = _SentMap(memory, file if self._share else None, mode)
+            self._sent[id(memory)] = _SentMap(
+                memory, address_of(memory), file if self._share else None, mode
+            )
         return self._sent[id(memory)]
 
     def _find(self, memory: mmap.mmap, array: Any) -> tuple[MappedFile | None, Mode]:
