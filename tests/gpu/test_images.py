@@ -185,6 +185,17 @@ def test_every_kind_of_jpeg_may_share_a_batch(gpu, least_decibels):
     assert min(decibels) >= least_decibels, np.round(decibels).reshape(len(sizes), -1)
 
 
+def test_a_damaged_scan_does_not_spoil_its_neighbours(least_decibels):
+    good = [encode(picture(200, 300, seed), quality=95) for seed in range(3)]
+    half = len(good[0]) // 2
+    damaged = [good[0][:half] + part + b"\xff\xd9" for part in (b"", b"\xff\0" * 900, b"\xff\xc4")]
+    files = [data for pair in zip(damaged, good, strict=True) for data in pair] * 2
+    pipe = decoded(list(enumerate(files)), "cuda", input_col=1, on_error="skip")
+    images = dict(zip(*map(fetched, zip(*pipe, strict=True)), strict=True))
+    for label in range(1, len(files), 2):
+        assert psnr(images[label], pillow(files[label], SIZE)) >= least_decibels
+
+
 def test_pixels_of_another_size_than_the_headers_never_reach_the_kernel(simulation, monkeypatch):
     one = simulation.codec.Decoder.one
     monkeypatch.setattr(simulation.codec.Decoder, "one", lambda self, _, s: one(self, JPEGS[1], s))
