@@ -13,8 +13,8 @@ from typing import Any
 
 from asyncpipe.core import threads
 from asyncpipe.cuda.consumer import Consumer
-from asyncpipe.executors.processes import arena
 
+Memory = Any  # A ctypes array over a mapping.
 Piece = tuple[int, int]  # An address and a size.
 
 WINDOW = 16 << 20  # Registered at a time, since an arena is sparse and mostly unused.
@@ -29,6 +29,8 @@ _windows: dict[int, dict[int, int | None]] = {}
 
 def registered(consumer: Consumer, arrays: Iterable[Any]) -> list[Piece] | None:
     """Where the GPU can read the arrays' bytes, in order, or None unless it can read them all."""
+    from asyncpipe.executors.processes import arena  # Its package would slow `import asyncpipe`.
+
     runs: list[list[Any]] = []
     for array in arrays:
         if array.nbytes < _SMALLEST or (place := arena.locate(array)) is None:
@@ -50,7 +52,7 @@ def registered(consumer: Consumer, arrays: Iterable[Any]) -> list[Piece] | None:
     return pieces
 
 
-def _window(consumer: Consumer, memory: arena.Memory, number: int) -> int | None:
+def _window(consumer: Consumer, memory: Memory, number: int) -> int | None:
     key = ctypes.addressof(memory)
     with contextlib.suppress(KeyError):
         return _windows[key][number]
@@ -63,8 +65,10 @@ def _window(consumer: Consumer, memory: arena.Memory, number: int) -> int | None
         return _windows[key][number]
 
 
-def _register(consumer: Consumer, memory: arena.Memory, start: int) -> int | None:
+def _register(consumer: Consumer, memory: Memory, start: int) -> int | None:
     """The window lasts as long as the arena, which goes when its worker has been idle."""
+    from asyncpipe.executors.processes import arena
+
     runtime = consumer.cupy.cuda.runtime
     try:
         window = arena.map_again(memory, start, min(WINDOW, len(memory) - start))
@@ -76,7 +80,7 @@ def _register(consumer: Consumer, memory: arena.Memory, start: int) -> int | Non
     return ctypes.addressof(window)
 
 
-def _unregister(runtime: Any, ordinal: int, window: arena.Memory) -> None:
+def _unregister(runtime: Any, ordinal: int, window: Memory) -> None:
     def work() -> None:
         with contextlib.suppress(RuntimeError):  # CUDA has failed, or this is a forked child.
             runtime.setDevice(ordinal)
