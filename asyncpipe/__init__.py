@@ -39,7 +39,7 @@ from asyncpipe.readers import (
     read_webdataset,
 )
 from asyncpipe.run import Run
-from asyncpipe.serving.service import Service, ServiceStats
+from asyncpipe.service import Service, ServiceStats
 from asyncpipe.storage.config import File, Storage
 from asyncpipe.tuning.report import StageStats, Stats
 

@@ -20,15 +20,19 @@ import numpy as np
 
 from asyncpipe.core import checks
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
-from asyncpipe.core.indexed import FromSequence, Range
 from asyncpipe.core.node import Node
 from asyncpipe.core.tree import table_problem
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.serving.requests import Requests
 from asyncpipe.sources.arrays import FromArrays, is_pandas
 from asyncpipe.sources.files import ListFiles
-from asyncpipe.sources.iterables import FromIterable, FromQueue
-from asyncpipe.stages.combining import Concatenate, Mix, Zip
+from asyncpipe.sources.iterable import FromIterable
+from asyncpipe.sources.queue import FromQueue
+from asyncpipe.sources.range import Range
+from asyncpipe.sources.sequence import FromSequence
+from asyncpipe.stages.concatenate import Concatenate
+from asyncpipe.stages.mix import Mix
+from asyncpipe.stages.zip import Zip
 from asyncpipe.storage.config import File, Storage
 
 if TYPE_CHECKING:
@@ -55,8 +59,8 @@ def from_iterable(
 ) -> Pipeline[T]:
     """The elements of a sequence or iterable, or of what a function returns on each pass.
 
-    A one-shot iterator is live: it has one pass and no state. If it is async it is pulled only on
-    demand, so that `break` loses no message; `read_ahead` overrides that either way.
+    A one-shot iterator has one pass and no state. Any iterable but a container may be live, so it
+    is read only as the stages after it ask; `read_ahead` overrides that either way.
 
         ap.from_iterable(rows)            # a list: indexed, so shuffle() needs no buffer
         ap.from_iterable(generate_rows)   # a generator function: called again each epoch

@@ -20,25 +20,35 @@ from asyncpipe.core import checks
 from asyncpipe.core.checks import AUTOTUNE, Autotune
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.faults import OnError
-from asyncpipe.core.node import Node, Plan
-from asyncpipe.elements.collating import Padding
+from asyncpipe.core.node import Node, Plan, describe
 from asyncpipe.elements.columns import Column, Columns, adapt, check_arity
+from asyncpipe.elements.padding import Padding
+from asyncpipe.lanes.pool import Interleaving
 from asyncpipe.run import Run
-from asyncpipe.serving.service import Service
-from asyncpipe.sources.iterables import Apply
-from asyncpipe.stages import batching
-from asyncpipe.stages.device import to_device
+from asyncpipe.service import Service
+from asyncpipe.stages import batch as batching
+from asyncpipe.stages.apply import Apply
+from asyncpipe.stages.enumerate import Enumerate
 from asyncpipe.stages.fetch import Fetch
-from asyncpipe.stages.filtering import Filter, RandomMap, TakeWhile
-from asyncpipe.stages.flattening import FlatMap, Unbatch
+from asyncpipe.stages.filter import Filter
+from asyncpipe.stages.flat_map import FlatMap
 from asyncpipe.stages.interleave import Interleave
-from asyncpipe.stages.mapping import Map
-from asyncpipe.stages.prefetching import Prefetch, Progress
-from asyncpipe.stages.sharding import Shard
-from asyncpipe.stages.shuffling import Shuffle
-from asyncpipe.stages.slicing import Enumerate, Repeat, Skip, Take
-from asyncpipe.stages.windowing import Pack, Window
+from asyncpipe.stages.map import Map
+from asyncpipe.stages.pack import Pack
+from asyncpipe.stages.prefetch import Prefetch
+from asyncpipe.stages.progress import Progress
+from asyncpipe.stages.random_map import RandomMap
+from asyncpipe.stages.repeat import Repeat
+from asyncpipe.stages.shard import Shard
+from asyncpipe.stages.shuffle import Shuffle
+from asyncpipe.stages.skip import Skip
+from asyncpipe.stages.take import Take
+from asyncpipe.stages.take_while import TakeWhile
+from asyncpipe.stages.to_device import to_device
+from asyncpipe.stages.unbatch import Unbatch
+from asyncpipe.stages.window import Window
 from asyncpipe.storage.config import Storage
+from asyncpipe.tuning.controller import Tuning
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -185,16 +195,15 @@ class Pipeline(Plan, Generic[T]):
 
             shards.interleave(ap.read_webdataset, cycle_length=8)
         """
-        node = Interleave(
-            self._node,
-            _call(fn, unpack=unpack),
+        how = Interleaving(
+            Tuning(),
             checks.tunable("cycle_length", cycle_length) or _TUNED_CYCLE_LENGTH,
             checks.integer("block_length", block_length),
             concurrency=checks.tunable("concurrency", concurrency),
             ordered=checks.flag("ordered", ordered),
-            executor=checks.choice("interleave's executor", executor, None, "process"),
         )
-        return Pipeline(node)
+        checks.choice("interleave's executor", executor, None, "process")
+        return Pipeline(Interleave(self._node, _call(fn, unpack=unpack), how, executor))
 
     def fetch(
         self,
@@ -451,9 +460,9 @@ class Pipeline(Plan, Generic[T]):
 
             samples.batch(256).decode_images((224, 224), input_col="jpg", crop="random", flip=True)
         """
-        from asyncpipe.stages import images  # Late, to keep `import asyncpipe` quick.
+        from asyncpipe.stages import decode_images  # Late, to keep `import asyncpipe` quick.
 
-        node = images.decode_images(
+        node = decode_images.decode_images(
             self._node, size,
             device=device, framework=framework, crop=crop, fraction=fraction, scale=scale,
             ratio=ratio, flip=flip, brightness=brightness, mean=mean, std=std, layout=layout,
@@ -548,5 +557,5 @@ def _chain(node: Node) -> str:
     if len(node.inputs) > 1:
         return f"{node.kind}({', '.join(map(_chain, node.inputs))})"
     before = [_chain(source) for source in node.inputs]
-    label = node.name if node.name != node.kind else node.describe()
-    return " -> ".join(before if node.inner else [*before, label])
+    label = node.name if node.name != node.kind else describe(node.kind, node.settings)
+    return " -> ".join([*before, label])

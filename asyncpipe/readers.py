@@ -20,7 +20,8 @@ from asyncpipe.formats.rows import column_names
 from asyncpipe.formats.text import Lines
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.sources.files import Files, ListFiles
-from asyncpipe.sources.reading import FileNode, ReadFiles, ReadStream
+from asyncpipe.sources.reading import ReadStream
+from asyncpipe.sources.records import FileNode, ReadFiles
 from asyncpipe.storage.config import File, Storage
 
 __all__ = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from operator import length_hint
 from threading import Lock
 from types import TracebackType
@@ -11,32 +12,47 @@ from typing import Any, Generic, Self, TypeVar
 
 from asyncpipe.core.chunk import After, Chunk
 from asyncpipe.core.engine import Engine
+from asyncpipe.core.errors import StateError
 from asyncpipe.core.node import Node
-from asyncpipe.plan import checkpoints
+from asyncpipe.plan import checkpoints, choosing, epochs
+from asyncpipe.plan.planner import plan
 from asyncpipe.tuning.report import Stats, measure
 
 T = TypeVar("T", covariant=True)
 
 _DROP_SECONDS = 1.0
+_PEEK = 1  # A pass that gives no more elements than this was only a look at the data.
 
 
 class Run(Generic[T]):
     """One pass over a pipeline: an iterator and a context manager, sync or async."""
 
-    __slots__ = ("__weakref__", "_after", "_count", "_engine", "_items", "_lock", "_pass")
+    __slots__ = (
+        "__weakref__",
+        "_after",
+        "_before",
+        "_count",
+        "_engine",
+        "_items",
+        "_lock",
+        "_passes",
+    )
 
     def __init__(self, node: Node, epoch: int | None, state: Any, memory_limit: int | None) -> None:
-        self._pass = start = checkpoints.begin(node, epoch, state)
+        self._passes = checkpoints.begin(node, epoch, state)
         self._items: Iterator[T] = iter(())
-        self._count = 0
+        self._count = self._before = 0  # In this chunk, and in the earlier ones.
         self._after: After | None = None
         self._lock = Lock()
-        self._engine = Engine(node, start.position, start.lineage, memory_limit=memory_limit)
+        start, root = self._passes[0], plan(node)
+        self._engine = Engine(root, start.position, start.lineage, plan, memory_limit)
+        if len(self._passes) > 1:
+            self._engine.find_state = partial(choosing.settle, root, self._passes)
         self._engine.shared.seeds = start.seeds
 
     @property
     def epoch(self) -> int:
-        return self._pass.lineage.epoch
+        return self._passes[0].lineage.epoch
 
     def __iter__(self) -> Self:
         return self
@@ -54,6 +70,7 @@ class Run(Generic[T]):
                     del self  # A traceback must not keep the run open.
                     raise
                 if chunk is None:
+                    self._note_use()
                     raise StopIteration
                 self._load(chunk)
 
@@ -71,29 +88,40 @@ class Run(Generic[T]):
                 raise
             if not length_hint(self._items):  # Another task may have been quicker.
                 if (chunk := self._engine.take()) is None:
+                    self._note_use()
                     raise StopAsyncIteration
                 self._load(chunk)
 
     def _load(self, chunk: Chunk) -> None:
-        self._items, self._count, self._after = iter(chunk.items), len(chunk.items), chunk.after
+        if self._before <= _PEEK:
+            self._note_use()
+        self._before += self._count
+        self._items, self._count, self._after = iter(chunk.rows), len(chunk.items), chunk.after
+
+    def _note_use(self) -> None:
+        if self._before + self._count - length_hint(self._items) > _PEEK:
+            epochs.note_use(self._passes[0].node, self._passes[0].lineage)
 
     async def _collect(self) -> list[T]:
         items: list[T] = []
         while (chunk := await self._engine.pull()) is not None:
-            items += chunk.items
+            self._load(chunk)
+            items += self._items
         return items
 
     def state_dict(self) -> dict[str, Any]:
         """Small JSON from which `iterate(state=...)` gives exactly what has not been received."""
         received = self._count - length_hint(self._items)
-        return self._pass.save(None if self._after is None else (self._after, received - 1))
+        if len(self._passes) > 1:
+            raise StateError("which of the states is this rank's shows only with its first element")
+        return self._passes[0].save(None if self._after is None else (self._after, received - 1))
 
     def stats(self) -> Stats:
         """Where the time has gone so far. Print it, or show it in a notebook."""
         return measure(self._engine)
 
     def stop(self) -> None:
-        """Take no more input; the iteration ends once all that was read has been delivered.
+        """End soon: after the calls in progress, and all that was taken from a live source.
 
         Safe to call from any thread and from a signal handler.
         """
@@ -111,6 +139,7 @@ class Run(Generic[T]):
         await self._engine.aclose()
 
     def _discard(self) -> None:
+        self._note_use()
         self._count -= length_hint(self._items)
         self._items = iter(())
 
@@ -133,6 +162,7 @@ class Run(Generic[T]):
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         engine = getattr(self, "_engine", None)
         if engine is not None and not finalizing():
+            self._note_use()
             engine.cancel()
             # As with a generator, `finally` blocks have run by the time `break` has left the loop.
             if engine.on_consumer_thread:

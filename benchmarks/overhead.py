@@ -17,7 +17,7 @@ from benchmarks.rows import chain
 from benchmarks.targets import at_most
 
 # Whole functions, although some do other work too.
-POSITIONS = {"spans", "admit", "since", "_state_of", "_chunk", "after", "_chained"}
+POSITIONS = {"spans", "admit", "since", "_state_of", "_take_full", "after", "_chained"}
 STATISTICS = {"_supervise", "_measure", "_enter", "_leave"}
 
 

@@ -8,18 +8,17 @@ import time
 import numpy as np
 
 import asyncpipe as ap
-from asyncpipe.core.node import Node
+from asyncpipe.core.node import Passing
 
 
-class Rechunk(Node):
+class Rechunk(Passing):
     """Moves the chunk boundaries at random, which must never show."""
 
     kind = "rechunk"
-    transparent = True
 
     def __init__(self, source, seed):
         super().__init__(source)
-        self.length, self._seed = source.length, seed
+        self._seed = seed
 
     async def run(self, context, state):
         rng = random.Random(self._seed)
@@ -31,6 +30,9 @@ class Rechunk(Node):
                 start = stop
                 if rng.random() < 0.3:
                     await asyncio.sleep(0)
+
+    def needs_of_input(self, needs):
+        return needs.passed_on()._replace(last=needs.last)
 
 
 def rechunked(pipe, seed=0):

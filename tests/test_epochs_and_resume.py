@@ -77,9 +77,9 @@ def test_what_ranks_could_disagree_on_is_refused(before, fix):
         next(iter(before(ap.range(9)).shard(2, 0)))
 
 
-def test_a_stray_pass_on_one_rank_changes_nothing():
+def test_a_look_at_the_data_on_one_rank_changes_nothing():
     ranks = [ap.range(10).shuffle(seed=0).shard(2, rank).repeat(2) for rank in range(2)]
-    list(ranks[0])
+    next(iter(ranks[0]))
     first, second = map(list, ranks)
     assert sorted(first[:5] + second[:5]) == sorted(first[5:] + second[5:]) == list(range(10))
     assert first[:5] != first[5:]
@@ -185,7 +185,7 @@ def test_bad_states_are_refused():
     pipe = ap.range(10)
     _, state = state_after(pipe, 1)
     for bad, message in [
-        ({**state, "version": 2}, "upgrade"),
+        ({**state, "version": 3}, "upgrade"),
         ({**state, "position": [7, None]}, "damaged"),
         (json.dumps(state), "state_dict"),
         ([], "state_dict"),
@@ -273,14 +273,14 @@ def test_resume_across_sigkill(tmp_path):
     assert results[-1].stdout == "True 1000\n"
 
 
-def test_stop_during_a_replay_gives_what_was_held_and_nothing_twice():
-    pipe = ap.range(10**6).map(abs).shuffle(500, seed=0)
+@pytest.mark.parametrize("source", [ap.range(5000), ap.from_iterable(lambda: iter(range(5000)))])
+def test_stop_during_a_replay_gives_nothing_twice_and_keeps_the_state(source):
+    pipe = source.map(abs).shuffle(500, seed=0)
     first, state = state_after(pipe, 2000)
     with pipe.iterate(state=state) as run:
         run.stop()
-        rest = list(run)
-    assert sorted(first + rest) == list(range(2000 + len(rest)))
-    assert 500 <= len(rest) < 10**5
+        assert list(run) == []
+    assert sorted(first + list(pipe.iterate(state=run.state_dict()))) == list(range(5000))
 
 
 def test_no_bucket_times_out_during_a_replay():

@@ -7,8 +7,9 @@ import asyncpipe
 
 # Each may import only those after it.
 LAYERS = [
-    "__init__", "torch", "dask", "sources", "readers", "pipeline", "run", "serving", "checkpoints",
-    "stages", "cuda", "image", "storage", "formats", "executors", "tuning", "core",
+    "__init__", "torch", "dask", "constructors", "readers", "pipeline", "run", "service", "plan",
+    "serving", "cache", "stages", "sources", "lanes", "cuda", "image", "storage", "formats",
+    "calls", "elements", "tuning", "core",
 ]  # fmt: skip
 
 

@@ -394,7 +394,7 @@ async def test_no_two_lanes_parse_a_whole_block_in_one_pass_of_the_loop():
 
     async def lane(name):
         for _ in range(3):
-            await shared.turn_to_parse(512 << 10)
+            await shared.wait_to_parse(512 << 10)
             events.append(name)
 
     lanes = asyncio.gather(*map(lane, "abcd"))

@@ -3,229 +3,115 @@
 import asyncio
 import itertools
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import asyncpipe as ap
-from tests.support import plain, rechunked, run_with_states
+from tests.models import FILES, When, World, build, fails_on_sevens
+from tests.support import plain, rechunked, run_with_states, through_json
 
-POOL = ThreadPoolExecutor(2)
-
-
-def interleaved(lanes, cycle, block):
-    lanes, slots, out = iter(lanes), [None] * cycle, []
-    more = True
-    while more or any(slot is not None for slot in slots):
-        for index in range(cycle):
-            if slots[index] is None and more:
-                lane = next(lanes, None)
-                more, slots[index] = lane is not None, None if lane is None else iter(lane)
-            if slots[index] is not None:
-                taken = list(itertools.islice(slots[index], block))
-                out += taken
-                if len(taken) < block:
-                    slots[index] = None
-    return out
+EPOCH = 2
 
 
-def placed(how, fn):
-    """`fn` and map options that must not change the output."""
-
-    async def awaited(*args):
-        if args[0] % 3 == 0:
-            await asyncio.sleep(0)
-        return fn(*args)
-
-    options = {"buffer_size": how.choice([ap.AUTOTUNE, ap.AUTOTUNE, 1, 7])}
-    return how.choice(
-        [
-            (fn, options),
-            (fn, {**options, "executor": "loop"}),
-            (fn, {**options, "executor": "thread"}),
-            (fn, {**options, "executor": POOL, "concurrency": 3}),
-            (fn, {**options, "retries": 1, "concurrency": 2}),
-            (awaited, {**options, "concurrency": how.choice([1, 5, ap.AUTOTUNE])}),
-            (lambda *args: awaited(*args), {**options, "concurrency": 3}),
-        ]
-    )
+@pytest.fixture
+def world(tmp_path):
+    world = World(tmp_path)
+    for file in range(FILES):
+        world.write(file)
+    return world
 
 
-def lane_of(x):
-    return [x * 7 + i for i in range(x % 5)]
+class Case:
+    """The first shape from a seed that gives a few elements. Each `pipe()` is run another way."""
+
+    def __init__(self, seed, world, **options):
+        self.how, self._options = random.Random(f"how {seed}"), options
+        for attempt in itertools.count():
+            self._shape = f"{seed} {attempt}"
+            if 3 <= len(self.expected(world)) <= 1500:
+                break
+
+    def _build(self, world, **more):
+        return build(random.Random(self._shape), self.how, world, **self._options, **more)
+
+    def pipe(self, world, **more):
+        return self._build(world, **more)[0]
+
+    def expected(self, world):
+        return self._build(world)[1](When(EPOCH))
 
 
-def lane_function(shape, how):
-    async def generated(x):
-        for value in lane_of(x):
-            await asyncio.sleep(0)
-            yield value
-
-    async def listed(x):
-        return lane_of(x)
-
-    iterables = [lane_of, generated, listed, lambda x: iter(lane_of(x))]
-    if shape.random() < 0.6:
-        return how.choice(iterables)
-    return lambda x: (
-        ap.from_iterable(lane_of(x)).map(abs) if x % 2 else (value for value in lane_of(x))
-    )
-
-
-def fails_on_sevens(x):
-    if x % 7 == 0:
-        raise KeyError(x)
-    return x
-
-
-def total(batch):
-    return int(sum(batch))
-
-
-def source(shape, how):
-    n = shape.choice([0, 1, 5, 23, 60, 300])
-
-    async def agenerate():
-        for value in range(n):
-            yield value
-
-    kind = shape.randrange(3)
-    if kind == 0:
-        return ap.range(n), list(range(n))
-    if kind == 1:
-        return ap.from_iterable(list(range(n))), list(range(n))
-    return ap.from_iterable(how.choice([agenerate, lambda: iter(range(n))])), list(range(n))
-
-
-def extend(pipe, model, shape, how, depth):
-    """One more stage. The model is None once it depends on the library's random numbers."""
-    k, j, flag = shape.randint(1, 6), shape.randint(1, 4), shape.random() < 0.5
-    seed, data = shape.randrange(9), model or []
-    traits = pipe._node.traits
-
-    def groups(size):
-        return [data[i : i + size] for i in range(0, len(data), size)]
-
-    match shape.choice(STAGES):
-        case "map":
-            fn, options = placed(how, lambda x: x * 3 % 1009)
-            return pipe.map(fn, **options), [x * 3 % 1009 for x in data]
-        case "skip_errors":
-            fn, options = placed(how, fails_on_sevens)
-            return pipe.map(fn, on_error="skip", **options), [x for x in data if x % 7]
-        case "filter":
-            fn, options = placed(how, lambda x: x % (k + 1))
-            return pipe.filter(fn, **options), [x for x in data if x % (k + 1)]
-        case "random_map":
-            fn, options = placed(how, lambda x, rng: x + int(rng.integers(100)))
-            return pipe.random_map(fn, seed=seed, **options), None
-        case "flat_map":
-            return pipe.flat_map(lane_function(shape, how)), [y for x in data for y in lane_of(x)]
-        case "interleave":
-            concurrency = how.choice([1, 3, 9, ap.AUTOTUNE])
-            pipe = pipe.interleave(lane_function(shape, how), k, j, concurrency=concurrency)
-            return pipe, interleaved(map(lane_of, data), k, j)
-        case "random_lanes":
-            return pipe.interleave(lambda x: ap.range(x % 4).shuffle(seed=1), k), None
-        case "shuffle":
-            size = None if pipe._node.indexed and flag else shape.choice([1, 4, 30, 140, 10**9])
-            return pipe.shuffle(size, seed=seed), None
-        case "batch":
-            kept = [total(g) for g in groups(k) if len(g) == k or not flag]
-            return pipe.batch(k, drop_remainder=flag).map(total), kept
-        case "rebatch":
-            return pipe.batch(k).unbatch().map(int), data
-        case "bucket":
-            pipe = pipe.bucket_by_length(lambda x: x % 9, [2, 5], [k, j, 3], collate=list)
-            return pipe.unbatch(), None
-        case "cost":
-            return pipe.batch_by_cost(lambda x: x % 4, k + 2, collate=list).unbatch(), data
-        case "window":
-            stride = shape.randint(1, 3)
-            windows = [data[i::stride][:k] for i in range(0, len(data), j)]
-            kept = [total(w) for w in windows if len(w) == k or not flag]
-            return pipe.window(k, j, stride, drop_remainder=flag).map(total), kept
-        case "pack":
-            data = [y for x in data for y in [*lane_of(x), 1]]
-            pipe = pipe.map(lane_of).pack(k, eos=1).map(lambda row: total(row["tokens"]))
-            return pipe, [total(g) for g in groups(k)]
-        case "enumerate":
-            return pipe.enumerate(k).map(sum), [i + x for i, x in enumerate(data, k)]
-        case "take":
-            return pipe.take(k * 9), data[: k * 9]
-        case "skip" if not traits.reshuffled:
-            return pipe.skip(k), data[k:]
-        case "take_while":
-            kept = list(itertools.takewhile(lambda x: x != 40, data))
-            return pipe.take_while(lambda x: x != 40), kept
-        case "repeat":
-            return pipe.repeat(2), data * 2
-        case "shard" if not traits.disagreement:
-            index, remainder = j % k, shape.choice(["keep", "pad"])
-            kept = data[index::k] if remainder == "keep" else None
-            return pipe.shard(k, index, remainder=remainder), kept
-        case "cache":
-            return pipe.cache(), data
-        case "apply" if not traits.lossy:
-
-            async def doubled(elements):
-                async for x in elements:
-                    yield x
-                    yield x + 1
-
-            return pipe.apply(doubled), [y for x in data for y in (x, x + 1)]
-        case "zip" | "concatenate" | "mix" as kind if depth:
-            other, others = build(shape, how, depth - 1)
-            if kind == "mix":
-                stop = "all" if flag else "first"
-                return ap.mix([pipe, other], [k, j], seed=seed, stop=stop), None
-            if kind == "zip":
-                pairs = zip(data, others or [], strict=False)
-                return ap.zip(pipe, other).map(sum), None if others is None else [*map(sum, pairs)]
-            return ap.concatenate(pipe, other), None if others is None else data + others
-    return pipe, data
-
-
-STAGES = [
-    "map", "skip_errors", "filter", "random_map", "flat_map", "interleave", "random_lanes",
-    "shuffle", "shuffle", "batch", "rebatch", "bucket", "cost", "window", "pack", "enumerate",
-    "take", "skip", "take_while", "repeat", "shard", "cache", "apply", "zip", "concatenate", "mix",
-]  # fmt: skip
-
-
-def build(shape, how, depth=1):
-    """`shape` decides the stages, and `how` only the way they are run."""
-    pipe, model = source(shape, how)
-    for _ in range(shape.randint(1, 4)):
-        pipe, extended = extend(pipe, model, shape, how, depth)
-        model = None if model is None else extended
-        if not pipe._node.indexed:
-            if how.random() < 0.5:
-                pipe = rechunked(pipe, how.random())
-            if how.random() < 0.2:
-                pipe = pipe.prefetch(how.choice([1, ap.AUTOTUNE]))
-    return pipe, model
-
-
-@pytest.mark.parametrize("seed", range(300))
-def test_random_pipeline(seed):
-    how = random.Random(f"how {seed}")
-
-    def rebuilt():
-        return build(random.Random(seed), how)[0]
-
-    pipe, model = build(random.Random(seed), how)
-    items, states = run_with_states(pipe, epoch=2)
-    if model is not None:
-        assert items == model
+@pytest.mark.parametrize("seed", range(200))
+def test_it_equals_plain_python_and_resumes_anywhere(seed, world):
+    case = Case(seed, world)
+    pipe = case.pipe(world)
+    items, states = run_with_states(pipe, epoch=EPOCH)
+    assert items == case.expected(world)
     if pipe._node.length is not None:
         assert len(pipe) == len(items)
-    cuts = {0, len(items), *(how.randint(0, len(items)) for _ in range(3))}
-    for cut in cuts:
-        rest, later = run_with_states(rebuilt(), state=states[cut])
+    for cut in {0, len(items), *(case.how.randint(0, len(items)) for _ in range(2))}:
+        rest, later = run_with_states(case.pipe(world), state=states[cut])
         assert rest == items[cut:], cut
-        again = how.randint(0, len(rest))
-        assert plain(list(rebuilt().iterate(state=later[again]))) == rest[again:]
+        again = case.how.randint(0, len(rest))
+        assert plain(list(case.pipe(world).iterate(state=later[again]))) == rest[again:]
+
+
+@pytest.mark.parametrize("seed", range(1000, 1100))
+def test_an_innocent_stage_anywhere_changes_nothing(seed, world):
+    case = Case(seed, world)
+    with case.pipe(world, innocent=random.Random(seed)).iterate(epoch=EPOCH) as run:
+        first = list(itertools.islice(run, case.how.randint(0, len(case.expected(world)))))
+        state = through_json(run.state_dict())
+        rest = list(run)
+    assert first + rest == case.expected(world)
+    assert list(case.pipe(world, innocent=random.Random(seed)).iterate(state=state)) == rest
+
+
+@pytest.mark.parametrize("seed", range(2000, 2200))
+def test_a_state_after_stop_resumes_exactly(seed, world):
+    """It may be refused only where an iterable, which may be live, had to be drained."""
+    case, items, start = Case(seed, world), [], {"epoch": EPOCH}
+    expected, size = case.expected(world), case.how.choice([0, 0, 1, 7])
+    for stops in True, True, False:
+        pipe = case.pipe(world).batch(size, collate=list) if size else case.pipe(world)
+        with pipe.iterate(**start) as run:
+            got = list(itertools.islice(run, case.how.randint(0, len(expected) // (3 * size or 3))))
+            if stops:
+                run.stop()
+            got += run
+        items += itertools.chain.from_iterable(got) if size else got
+        try:
+            start = {"state": through_json(run.state_dict())}
+        except ap.StateError as refusal:
+            assert "may be live" in str(refusal)
+            assert run._engine.context.status.may_be_live or pipe._node.traits.may_be_live
+            return
+        assert items == expected[: len(items)]
+    assert items == expected
+
+
+@pytest.mark.parametrize("seed", range(3000, 3250))
+def test_a_change_since_the_save_is_refused_or_harmless(seed, world):
+    """The whole is then the unbroken run of the world before the change, or of that after it."""
+    case = Case(seed, world, only_once=True)
+    rng, file = case.how, None
+    if seed % 2:
+        before, after = rng.sample([world, world._replace(failing={rng.choice([0, 2, 21, 41])})], 2)
+    else:
+        before, after = world, world._replace(reversed_file=(file := rng.randrange(FILES)))
+    with case.pipe(before).iterate(epoch=EPOCH) as run:
+        first = list(itertools.islice(run, rng.randint(0, len(case.expected(before)) * 2 // 3)))
+        state = through_json(run.state_dict())
+    if file is not None:
+        after.write(file)
+    rest = []
+    try:
+        rest += case.pipe(after).iterate(state=state)
+    except ap.StateError as refusal:
+        assert file is None or f"{file}.txt" in str(refusal)
+        assert first + rest == case.expected(before)[: len(first + rest)]
+    else:
+        assert first + rest in (case.expected(before), case.expected(after))
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -20,9 +20,10 @@ import numpy as np
 
 from asyncpipe.cache import opaque
 from asyncpipe.cache.opaque import Opaque
-from asyncpipe.core.node import Node, Plan
+from asyncpipe.core.locations import identity
+from asyncpipe.core.node import Node, Plan, describe
 from asyncpipe.cuda.leaves import is_tensor
-from asyncpipe.storage.config import File, Storage, identity
+from asyncpipe.storage.config import File, Storage
 
 _PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _DEEPEST = 100_000
@@ -32,9 +33,24 @@ _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _END: Any = object()
 
 
-def fingerprint(*values: Any, keyed: bool = False) -> str:
+class Scheme:
+    """How the library's own objects are hashed. An earlier format version overrides this."""
+
+    def parts_of(self, node: Node) -> list[Any]:
+        return [
+            describe(node.kind, node.settings),
+            bool(node.traits.lossy),
+            node.content,
+            node.inputs,
+        ]
+
+    def module_of(self, kind: type) -> str:
+        return kind.__module__
+
+
+def fingerprint(*values: Any, keyed: bool = False, scheme: Scheme | None = None) -> str:
     """Raises `ArgumentError` at what it cannot see into, unless the user's key stands for that."""
-    hasher = _Hasher({}, set(), {}, opaque.Guard(keyed))
+    hasher = _Hasher({}, set(), {}, opaque.Policy(keyed), scheme or Scheme())
     hasher.add(values)
     # Of a module of the user's, what counts is the attributes that the user's code names.
     done: set[tuple[str, str]] = set()
@@ -50,9 +66,10 @@ class _Hasher:
         seen: MutableMapping[int, tuple[int, Any]],
         names: set[str],
         modules: dict[str, types.ModuleType],
-        guard: opaque.Guard,
+        policy: opaque.Policy,
+        scheme: Scheme,
     ) -> None:
-        self._guard = guard
+        self._policy, self._scheme = policy, scheme
         self.hash = hashlib.blake2b(digest_size=16)
         self._seen = seen  # Holds each value, so that no id is reused.
         self._count = 0
@@ -64,7 +81,7 @@ class _Hasher:
 
     def add(self, root: Any) -> None:
         stack: list[Iterator[Any]] = [iter([root])]
-        holders = self._guard.holders
+        holders = self._policy.holders
         holders.append(None)
         while stack:
             value = next(stack[-1], _END)
@@ -76,11 +93,11 @@ class _Hasher:
             elif kind in _PLAIN or (kind in (list, tuple) and _PLAIN.issuperset(map(type, value))):
                 self.hash.update(ascii(value).encode() + b";")
             elif kind is Opaque:
-                if (visible := self._guard.look_into(value.value)) is not None:
+                if (visible := self._policy.look_into(value.value)) is not None:
                     stack[-1] = chain([visible], stack[-1])
             elif (seen := self._seen.get(id(value))) is not None:
                 self.hash.update(b"again %d;" % seen[0])
-                self._guard.meet_again(value)
+                self._policy.meet_again(value)
             elif kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
                 self._add_array(value)
             elif len(stack) > _DEEPEST:  # What cannot be seen whole must never match.
@@ -103,7 +120,9 @@ class _Hasher:
         """Each member of a set is hashed apart, since they come in any order."""
         if type(value) in _PLAIN:
             return repr(value)
-        hasher = _Hasher(ChainMap({}, self._seen), self._names, self.modules, self._guard)
+        hasher = _Hasher(
+            ChainMap({}, self._seen), self._names, self.modules, self._policy, self._scheme
+        )
         hasher._count = self._count
         hasher.add(value)
         return hasher.hash.hexdigest()
@@ -120,7 +139,10 @@ class _Hasher:
         elif isinstance(value, Plan):
             yield value._node
         elif isinstance(value, Node):
-            yield [value.describe(), bool(value.traits.lossy), value.content, value.inputs]
+            yield self._scheme.parts_of(value)
+        elif isinstance(value, type):
+            yield [self._scheme.module_of(value), value.__qualname__]
+            yield from _class_members(value)
         elif isinstance(value, File):
             yield identity(value)
         elif isinstance(value, types.ModuleType):
@@ -182,14 +204,15 @@ def _is_users(module: str) -> bool:
     return package not in sys.stdlib_module_names
 
 
+def _class_members(kind: type) -> Iterator[Any]:
+    for base in kind.__mro__:
+        for name, member in list(vars(base).items()) if _is_users(str(base.__module__)) else ():
+            if isinstance(member, _METHODS) or not name.startswith("__"):
+                yield [name, member]
+
+
 def _object_parts(value: Any) -> Iterator[Any]:
-    if isinstance(value, type):
-        yield [value.__module__, value.__qualname__]
-        for base in value.__mro__:
-            for name, member in list(vars(base).items()) if _is_users(str(base.__module__)) else ():
-                if isinstance(member, _METHODS) or not name.startswith("__"):
-                    yield [name, member]
-    elif isinstance(value, types.MethodType):
+    if isinstance(value, types.MethodType):
         yield [value.__func__, value.__self__]
     elif isinstance(value, property):
         yield value.fget

@@ -40,7 +40,7 @@ class Opaque:
         self.value = value
 
 
-class Guard:
+class Policy:
     def __init__(self, keyed: bool) -> None:
         self.holders: list[Any] = []  # From the outermost down to the object being hashed.
         self._keyed = keyed

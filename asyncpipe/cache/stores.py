@@ -16,13 +16,15 @@ from asyncpipe.core import descriptors
 from asyncpipe.core.atomic import SUFFIX, AtomicFile, is_abandoned
 from asyncpipe.core.errors import FormatError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MARKER = b"asyncpipe cache"
 _TAIL = struct.Struct(f"<Q{len(_MARKER)}sI")
 
 
 class Stored:
     """A complete pass. `facts` says what it was made from."""
+
+    version = FORMAT_VERSION
 
     def __init__(self, counts: list[int], facts: dict[str, Any], frames: list[bytes]) -> None:
         self.counts = counts
@@ -69,7 +71,7 @@ class StoredFile(Stored):
             file.seek(-_TAIL.size - length, os.SEEK_END)
             index = json.loads(file.read(length))
             super().__init__(index["counts"], index["facts"], [])
-            self._places = index["frames"]
+            self._places, self.version = index["frames"], version
             undo.pop_all()
 
     def frame(self, index: int) -> bytes:

@@ -6,22 +6,23 @@ This is the one place that sizes jobs, cuts slow ones short, and bounds the work
 import asyncio
 import heapq
 from collections.abc import Callable
+from contextlib import nullcontext
 from time import perf_counter, process_time
 from types import CoroutineType
 from typing import Any, NamedTuple
 
-from asyncpipe.calls.job import Failure, Job, Wave, has_coroutine
+from asyncpipe.calls.around import Around, awaited_inside
+from asyncpipe.calls.job import PATIENCE, Failure, Job, Wave, has_coroutine
 from asyncpipe.calls.runners import Runner
 from asyncpipe.core import machine
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import Dropped
 from asyncpipe.core.memory import weigh_all
-from asyncpipe.core.node import Node
 from asyncpipe.core.pace import MOST_BYTES, resize
 from asyncpipe.core.scope import Signal
-from asyncpipe.tuning.controller import Tuner, controller_for
+from asyncpipe.elements.reuse import Guard
+from asyncpipe.tuning.controller import Tuner, Tuning, controller_for
 
-_PATIENCE = 5  # A job is cut short after this many times its budget.
 _CALLS_A_JOB = 10
 _MOST_STRETCH = 6.0
 _JOBS_A_WORKER = 4
@@ -45,11 +46,20 @@ class Outcome(NamedTuple):
     weight: int
 
 
+class _Learned:
+    """What later lanes and rounds start from."""
+
+    concurrency = 0
+
+    def __init__(self) -> None:
+        self.jobs: dict[str, tuple[int, int]] = {}  # By placement: their size, and a result's.
+
+
 class Dispatcher:
     """`submit` while `wants_input`; `collect` after `supply` wakes.
 
     Unless `tolerant`, nothing is started beyond a failure, and it is collected last. The
-    concurrency is the runner's limit or, given a `tuned` node to remember it on, AUTOTUNE.
+    concurrency is the runner's limit or, given `tuned` to remember it in, AUTOTUNE.
     """
 
     def __init__(
@@ -62,7 +72,8 @@ class Dispatcher:
         ordered: bool = True,
         tolerant: bool = False,
         keep_inputs: bool = False,
-        tuned: Node | None = None,
+        tuned: Tuning | None = None,
+        guard: Guard | None = None,
     ) -> None:
         self.supply = Signal()
         self.room = Signal()
@@ -70,9 +81,12 @@ class Dispatcher:
         self.wanted: Callable[[int, int], bool] | None = None
         # Set by the owner: the runner and function to go on with if calls give coroutines.
         self.promote: Callable[[], tuple[Runner, Callable[[Any], Any]]] | None = None
+        self.around: Around = nullcontext  # For the coroutines that were made before that.
         self._runner, self._fn, self._tuned = runner, fn, tuned
         self._tuner: Tuner | None = None
-        self._learned: int = context.meter.notes.get(Tuner, tuned.learned if tuned else 0)
+        self._guard = guard
+        self._learned = context.learned(_Learned)
+        self.is_halted = False
         self._placement = ""
         self._buffer_size = buffer_size
         self._ordered, self._tolerant, self._keep_inputs = ordered, tolerant, keep_inputs
@@ -93,12 +107,14 @@ class Dispatcher:
         self._jobs_a_worker = _JOBS_A_WORKER
         self._input_bytes = 0
         self._stretch = 1.0  # Of the runner's time for a job.
-        # Later lanes and rounds start from what earlier ones found.
-        self._notes = context.meter.notes.setdefault(runner.placement, [1, 0])
-        self._fitting, self._result_bytes = self._notes
+        self._fitting, self._result_bytes = self._learned.jobs.get(runner.placement, (1, 0))
         self._follow_placement()
         self._plan()
         context.scope.defer(self.close)
+
+    @property
+    def is_working(self) -> bool:
+        return bool(self._waiting_count or self._running_count)
 
     @property
     def held(self) -> int:
@@ -108,8 +124,8 @@ class Dispatcher:
         """Size the next jobs, and the window: how many elements may be started and uncollected."""
         runner, weight = self._runner, self._result_bytes
         # A job is made one batch where that spares a large copy, and does not take too long.
-        self._aligned = 1 < runner.batch <= _PATIENCE * self._fitting and weight > _WORTH_ALIGNING
-        self._budget = runner.job_seconds * (_PATIENCE if self._aligned else self._stretch)
+        self._aligned = 1 < runner.batch <= PATIENCE * self._fitting and weight > _WORTH_ALIGNING
+        self._budget = runner.job_seconds * (PATIENCE if self._aligned else self._stretch)
         size = min(self._fitting, runner.largest_job, MOST_BYTES // (weight + 1))
         if self._buffer_size is not None:
             self.job_size = min(size, self._buffer_size // (2 * runner.limit)) or 1
@@ -173,6 +189,8 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         """Start what may be started, and let the feeder know if there is room."""
+        if self.is_halted:
+            self._drop_unstarted()
         self._plan()
         self._account()
         waiting, runner = self._waiting, self._runner
@@ -218,11 +236,12 @@ class Dispatcher:
         job = Job(
             fn, items, self._finished,
             start=start, budget=budget, tolerant=self._tolerant, wave=wave, wanted=self.wanted,
+            guard=self._guard,
         )  # fmt: skip
         self._running[job] = None
         self._running_count += job.size
         if job.size > 1 and self._watchdog is None:
-            self._watchdog = self._loop.call_later(_PATIENCE * budget, self._cut_slow_jobs)
+            self._watchdog = self._loop.call_later(PATIENCE * budget, self._cut_slow_jobs)
         self._runner.submit(job)
         if self._runner.placement != self._placement:
             self._follow_placement()
@@ -252,7 +271,7 @@ class Dispatcher:
             computing = _CALLS_A_JOB * job.cpu_seconds / (max(count, 1) * budget)
             self._stretch = min(max(1.0, computing), _MOST_STRETCH)
         self._fitting = resize(self._fitting, count, job.seconds, budget * self._stretch)
-        self._notes[:] = self._fitting, self._result_bytes
+        self._learned.jobs[self._placement] = self._fitting, self._result_bytes
         if self._tuner is not None:
             limit = self._tuner.record(job.began, perf_counter(), count, pressure)
             if limit != self._runner.limit:
@@ -262,7 +281,9 @@ class Dispatcher:
         """Where calls run may show only with the first of them, and decides how they are tuned."""
         self._meter.placement = self._placement = self._runner.placement
         if self._tuned is not None:
-            controller = controller_for(self._placement, self._learned)
+            controller = controller_for(
+                self._placement, self._learned.concurrency or self._tuned.learned
+            )
             self._tuner = Tuner(
                 controller, self._meter, machine.cores(), _SATURATED, self._cpu_clock
             )
@@ -292,7 +313,12 @@ class Dispatcher:
             self._runner, self._fn = self.promote()
             self._coroutines += [result for result in results if type(result) is CoroutineType]
             for offset, result in enumerate(results):
-                self._start(_Premade(result), [job.items[first + offset]], start + offset, Wave())
+                self._start(
+                    _Premade(result, self.around),
+                    [job.items[first + offset]],
+                    start + offset,
+                    Wave(),
+                )
             return False
         failed = job.failed and any(type(result) is Failure for result in results)
         inputs = job.items[first : job.collected] if failed or self._keep_inputs else []
@@ -337,12 +363,12 @@ class Dispatcher:
         for job in reversed(self._running):
             late = job.began and now - job.began > overdue
             if (late or not job.began) and type(job.fn) is not _Premade:
-                self._requeue(job, job.size - len(list(job.rest)))
+                self._requeue(job, job.take_back())
 
     def _cut_slow_jobs(self) -> None:
         self._watchdog = None
         now, budget = perf_counter(), self._runner.job_seconds
-        patience = _PATIENCE * self._budget
+        patience = PATIENCE * self._budget
         long_jobs = [job for job in self._running if job.size - job.collected > 1]
         slow = [job for job in long_jobs if job.began and not job.seconds]
         slow = [job for job in slow if now - job.began > patience]
@@ -356,19 +382,25 @@ class Dispatcher:
         if long_jobs and self._watchdog is None:
             self._watchdog = self._loop.call_later(patience, self._cut_slow_jobs)
 
-    def restart(self, position: int) -> None:
-        """Forget all work and any failure, and expect the next input at `position`."""
+    def halt(self) -> None:
+        """Finish the calls that have started, and make no others than those in between."""
+        self.is_halted = True
+        self._take_back(overdue=_NEVER)
+        self.dispatch()
+
+    def _drop_unstarted(self) -> None:
+        newest = max([*self._done, *(job.start for job in self._running if job.size)], default=-1)
+        self._waiting = sorted(piece for piece in self._waiting if piece[0] < newest)
+        self._waiting_count = sum(len(items) for _, items in self._waiting)
+
+    def close(self) -> None:
         self._wave.broken_by = self
         for job in self._running:
             list(job.rest)
-        self._wave, self._next, self._failed_at = Wave(), position, _NEVER
         self._waiting, self._running, self._done = [], {}, {}
         self._waiting_count = self._running_count = self._done_count = self._done_bytes = 0
-
-    def close(self) -> None:
-        self.restart(0)
         if self._tuned is not None and self._tuner is not None:
-            self._tuned.learned = self._meter.notes[Tuner] = self._tuner.controller.settled
+            self._tuned.learned = self._learned.concurrency = self._tuner.controller.settled
         if self._watchdog is not None:
             self._watchdog.cancel()
         self._discard(self._coroutines)
@@ -384,10 +416,12 @@ class Dispatcher:
 class _Premade:
     """Finishes a call that was made before the function turned out to be async."""
 
-    def __init__(self, result: Any) -> None:
-        self._result = result
+    def __init__(self, result: Any, around: Around) -> None:
+        self._result, self._around = result, around
 
     async def __call__(self, item: Any) -> Any:
         if type(self._result) is Failure:
             raise self._result.error
-        return await self._result if type(self._result) is CoroutineType else self._result
+        if type(self._result) is CoroutineType:
+            return await awaited_inside(self._around, self._result)
+        return self._result

@@ -8,6 +8,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from asyncpipe.calls.around import Around
 from asyncpipe.calls.job import Job
 from asyncpipe.calls.processes.failures import RemoteError
 from asyncpipe.calls.processes.mapped_files import Unreachable, this_machine
@@ -21,8 +22,9 @@ from asyncpipe.calls.processes.reports import (
     transmit,
 )
 from asyncpipe.calls.processes.shipment import Shipper, unpack
-from asyncpipe.calls.runners import Around, ThreadRunner
-from asyncpipe.core.node import Node
+from asyncpipe.calls.runners import ThreadRunner
+from asyncpipe.elements.reuse import Guard
+from asyncpipe.tuning.controller import Tuning
 
 _SENT_EVERY_TIME = 64 << 10  # A larger function goes only to a worker that says it lacks it.
 _FUNCTIONS_KEPT = 8
@@ -38,7 +40,7 @@ class ExecutorRunner(ThreadRunner):
 
     placement = "executor"
 
-    def __init__(self, executor: Executor, around: Around, owner: Node) -> None:
+    def __init__(self, executor: Executor, around: Around, owner: Tuning) -> None:
         super().__init__(around)
         if not isinstance(executor, ThreadPoolExecutor):
             self.job_seconds = getattr(executor, "job_seconds", 0.02)
@@ -154,7 +156,7 @@ def _run_there(key: str, data: bytes | None, inputs: bytes) -> bytes | str:
             if len(_functions) > _FUNCTIONS_KEPT:
                 del _functions[next(iter(_functions))]
         items, budget, tolerant, sender, _ = loads(inputs)
-        job = stand_in(fn, items, budget, tolerant)
+        job = stand_in(fn, items, budget, tolerant, Guard())
     except Exception as error:
         if isinstance(error.__cause__, Unreachable):
             return _NEEDS_COPIES

@@ -2,16 +2,16 @@
 
 import inspect
 from collections.abc import Callable
-from itertools import islice
 from operator import length_hint
 from time import perf_counter, thread_time
 from types import CoroutineType
 from typing import Any
 
-from asyncpipe.core.scope import is_our_cancel
+from asyncpipe.calls.overruns import patrol
+from asyncpipe.core.scope import raise_if_cancelled
+from asyncpipe.elements.reuse import Guard, Reused
 
-_OVERRUN = 8  # A job gives up its remaining elements after this many times its budget.
-_MOST_BETWEEN_CLOCKS = 64
+PATIENCE = 5  # A job is cut short after this many times its budget.
 
 
 class Failure:
@@ -45,6 +45,8 @@ class Job:
     """
 
     __slots__ = (
+        "_is_cut",
+        "_taken_back",
         "abandoned",
         "began",
         "budget",
@@ -53,6 +55,7 @@ class Job:
         "failed",
         "finish",
         "fn",
+        "guard",
         "items",
         "rest",
         "results",
@@ -75,8 +78,10 @@ class Job:
         tolerant: bool = False,
         wave: Wave | None = None,
         wanted: Callable[[int, int], bool] | None = None,
+        guard: Guard | None = None,
     ) -> None:
         self.fn = fn
+        self.guard = guard
         self.items = items
         self.finish = finish  # To be called on the loop.
         self.start = start
@@ -86,9 +91,10 @@ class Job:
         self.wanted = wanted
         self.size = len(items)  # Less what was taken back.
         self.rest = iter(items)
+        self._taken_back: list[Any] = []
         self.results: list[Any] = []
         self.collected = 0
-        self.failed = self.abandoned = False
+        self.failed = self.abandoned = self._is_cut = False
         self.began = 0.0
         self.seconds = 0.0
         self.cpu_seconds = 0.0
@@ -105,56 +111,79 @@ class Job:
 
     def fail(self, error: BaseException, *, fatal: bool = False) -> bool:
         """Record a failed call, and say whether to go on."""
-        self.failed = True
+        self.failed, fatal = True, fatal or isinstance(error, Reused)
         self.results.append(Failure(error, fatal=fatal))
         if fatal or not self.tolerant:
             self.break_wave()
         return self.tolerant and not fatal
 
+    def cut_short(self) -> None:
+        """From any thread: make no call after the one in progress."""
+        self._is_cut = True
+        self._taken_back.extend(self.rest)
+
+    def take_back(self) -> int:
+        """Like `cut_short`, for the one who hands the rest out again. Says how many are kept."""
+        self._taken_back.extend(self.rest)
+        return len(self.items) - len(self._taken_back)
+
     def run(self) -> None:
         if not self.begin():
             return
-        fn, rest, results, stride = self.fn, self.rest, self.results, self._stride()
+        fn, rest, results, guard = self.fn, self.rest, self.results, self.guard
         cpu = thread_time()
-        while True:
+        self._watch()
+        while length_hint(rest):
             try:
-                for item in islice(rest, stride):
+                for item in rest if guard else ():
+                    assert guard is not None
+                    results.append(guard.call(fn, item))
+                    if not guard.checks_all:
+                        break
+                for item in rest:
                     results.append(fn(item))
             except BaseException as error:
                 if not self.fail(error):
                     break
-            if self._is_over():
-                break
-        self.seconds = perf_counter() - self.began
+        self._end()
         self.cpu_seconds = thread_time() - cpu
 
     async def run_async(self) -> None:
         if not self.begin():
             return
-        fn, rest, results, stride = self.fn, self.rest, self.results, self._stride()
-        while True:
-            try:
-                for item in islice(rest, stride):
-                    results.append(await fn(item))
-            except BaseException as error:
-                if is_our_cancel(error):
-                    raise
-                if not self.fail(error):
-                    break
-            if self._is_over():  # Calls that never suspend keep the loop from cutting this short.
-                break
-        self.seconds = perf_counter() - self.began
+        fn, rest, results, guard = self.fn, self.rest, self.results, self.guard
+        self._watch()
+        try:
+            while length_hint(rest):
+                try:
+                    for item in rest if guard else ():
+                        assert guard is not None
+                        before = guard.before_call()
+                        results.append(guard.after_call([await fn(item)], item, before))
+                        if not guard.checks_all:
+                            break
+                    for item in rest:
+                        results.append(await fn(item))
+                except BaseException as error:
+                    # Only a cancel of ours ends a worker. Any other is this call's failure.
+                    if isinstance(error, GeneratorExit):
+                        raise
+                    raise_if_cancelled()
+                    if not self.fail(error):
+                        break
+        finally:
+            self._end()
 
-    def _stride(self) -> int:
-        """Reading the clock for every element would cost a quarter of a trivial map's speed."""
-        return min(_MOST_BETWEEN_CLOCKS, len(self.items) // 8 + 1)
+    def _watch(self) -> None:
+        if self.size > 1:
+            patrol.watch(self.cut_short, self.began + PATIENCE * self.budget)
 
-    def _is_over(self) -> bool:
-        if not length_hint(self.rest):
-            return True
-        if late := perf_counter() > self.began + _OVERRUN * self.budget:
+    def _end(self) -> None:
+        if len(self.items) > 1:
+            patrol.forget(self.cut_short)
+        if self._is_cut:
             self.break_wave()
-        return late
+        self.seconds = perf_counter() - self.began
 
 
 def are_flags(results: list[Any]) -> bool:

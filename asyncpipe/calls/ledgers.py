@@ -1,50 +1,75 @@
-"""The position of a map: which of its inputs have been delivered."""
+"""The position of a stream of calls: which of its inputs have been delivered."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from asyncpipe.core.chunk import After, State, spaced
-from asyncpipe.core.context import Context
+from asyncpipe.core.context import Context, Input
+from asyncpipe.core.history import without_note
 from asyncpipe.core.node import Node
 from asyncpipe.core.randomness import scramble
-from asyncpipe.core.spans import Mark, Replay, Span, Trail, bookmark, spans
+from asyncpipe.core.replay import Replay, bookmark
+from asyncpipe.core.spans import Mark, Span, Spans, Trail, spans
 
 Runs = list[tuple[int, int]]
 
 _LONGEST_REPLAY = 1 << 17
 
 
-class InOrder:
-    """State: `[inputs done, upstream's state there, a hash of the positions dropped]`.
+class Ledger(Protocol):
+    spans: Spans
+    checked_at: int  # No call may start before the input has been read this far.
 
-    The hash lets a replay downstream notice that it was not given the same elements.
-    """
-
-    def __init__(self, context: Context, source: Node, state: State, *, bare: bool) -> None:
-        self._bare = bare  # The state is upstream's alone.
-        done, upstream, dropped = (0, state, 0) if bare else state or (0, None, 0)
-        self._done: int = done
-        self._hash: int = dropped
-        self._hashing = context.lineage.replayed
-        self._trail = Trail()
-        self.spans = spans(context.open(source, upstream), self._done, upstream)
-        self.full = False
+    @property
+    def full(self) -> bool:
+        """Whether no more should be read until some has been delivered."""
 
     def admit(self, span: Span) -> Runs:
         """Which of the span's inputs are still to be done."""
+
+    def deliver(self, runs: Runs, kept: Sequence[int]) -> After:
+        """The inputs in `runs` are done, and those at `kept` give one output each."""
+
+
+class _InOrderState(NamedTuple):
+    done: int = 0
+    upstream: State = None
+    dropped: int = 0  # A hash of their positions, so that a replay notices if others are dropped.
+
+
+def reshard_through(source: Node, states: list[State], dealt: int) -> tuple[int, State]:
+    """`Node.reshard` for a stage whose state is an `InOrder` over `source`."""
+    inner = [state and _InOrderState(*without_note(state)[0]).upstream for state in states]
+    dealt, upstream = source.reshard(inner, dealt)
+    return dealt, upstream and _InOrderState(upstream=upstream)
+
+
+class InOrder:
+    checked_at = 0
+    full = False
+
+    def __init__(self, context: Context, source: Input, state: State, *, bare: bool) -> None:
+        self._bare = bare  # The state is upstream's alone.
+        saved = _InOrderState(upstream=state) if bare else _InOrderState(*state or ())
+        self.done, self._hash = saved.done, saved.dropped
+        self._hashing = context.lineage.replayed
+        self._trail = Trail()
+        self.spans = spans(source(context, saved.upstream), saved.done, saved.upstream)
+
+    def admit(self, span: Span) -> Runs:
         self._trail.add(span)
         return [(span.start, span.stop)]
 
     def deliver(self, runs: Runs, kept: Sequence[int]) -> After:
-        """The inputs in `runs` are done, and those at `kept` give one output each."""
-        start, self._done = self._done, runs[-1][1]
+        start, self.done = self.done, runs[-1][1]
         at, before = self._trail.since(start), self._hash
         if self._bare:
             return partial(spaced, at, start + 1, 1)
-        if self._hashing and len(kept) < self._done - start:
-            self._hash = _with_dropped(before, start, self._done, kept)
+        if self._hashing and len(kept) < self.done - start:
+            self._hash = _with_dropped(before, start, self.done, kept)
         return partial(_in_order, at, start, kept, before, self._hashing)
 
 
@@ -54,7 +79,7 @@ def _in_order(
     done = int(kept[index]) + 1
     if hashing and index + 1 < done - start:
         dropped = _with_dropped(dropped, start, done, kept[: index + 1])
-    return [done, at(done), dropped]
+    return _InOrderState(done, at(done), dropped)
 
 
 def _with_dropped(before: int, start: int, stop: int, kept: Sequence[int]) -> int:
@@ -64,12 +89,15 @@ def _with_dropped(before: int, start: int, stop: int, kept: Sequence[int]) -> in
     return (before + int(scramble(positions).sum())) % (1 << 32)
 
 
-class AnyOrder:
-    """State: `[bookmark from the oldest input not done, the runs of inputs done beyond it]`."""
+class _AnyOrderState(NamedTuple):
+    bookmark: State = None  # From the oldest input that is not done.
+    done_beyond: Sequence[Any] = ()  # Runs of inputs.
 
-    def __init__(self, context: Context, source: Node, state: State) -> None:
-        saved, ahead = state or (None, [])
-        replay = Replay(context, source, saved)
+
+class AnyOrder:
+    def __init__(self, context: Context, source: Input, state: State) -> None:
+        saved, ahead = _AnyOrderState(*state or ())
+        replay = Replay(context, source, saved, ahead=True)
         self.spans = replay.spans
         self.checked_at = replay.newest
         self._oldest = self._newest = replay.oldest
@@ -123,7 +151,7 @@ def _any_order(
         [(-1, oldest), *log[:logged], *zip(starts.tolist(), stops.tolist(), strict=True)]
     )
     marks = Mark(runs[0][1], at), Mark(runs[-1][1], at)
-    return [bookmark(*marks), [list(run) for run in runs[1:]]]
+    return _AnyOrderState(bookmark(*marks), runs[1:])
 
 
 def _merged(runs: Iterable[tuple[int, int]]) -> Runs:

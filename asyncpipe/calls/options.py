@@ -1,21 +1,16 @@
 """`map`'s options, checked, and what they mean: where the calls run and how many at once."""
 
 import dataclasses
-from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
-from contextlib import nullcontext
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
 
 from asyncpipe.calls.attempts import RateLimit, Retryable
 from asyncpipe.calls.job import is_async
-from asyncpipe.calls.runners import Around, LoopRunner, Runner, ThreadRunner
 from asyncpipe.core import checks
 from asyncpipe.core.checks import AUTOTUNE, Autotune
-from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.faults import OnError
-from asyncpipe.core.node import Node
-from asyncpipe.core.scope import stepping
+from asyncpipe.tuning.controller import Tuning
 
 Placement = Literal["thread", "process", "loop"] | Executor | None
 
@@ -51,6 +46,8 @@ class Calls:
     rate: RateLimit | None = None
     on_error: OnError = "raise"
     name: str | None = None
+    served: bool = False  # Set by the planner: each element has a ticket.
+    tuning: Tuning = dataclasses.field(default_factory=Tuning, compare=False)
 
     @classmethod
     def checked(cls, options: CallOptions) -> "Calls":
@@ -97,6 +94,28 @@ class Calls:
         """Whether each call needs attention of its own."""
         return bool(self.retries or self.timeout or self.rate)
 
+    @property
+    def width(self) -> int:
+        """How many calls may run at once, as far as is known now."""
+        return self.concurrency or self.tuning.learned or 1
+
+    @property
+    def works_ahead(self) -> bool:
+        """Whether the user has asked for more than one element to be in hand."""
+        return self.concurrency != 1 or self.buffer_size is not None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether any one thread may make the calls, in order."""
+        special = self.works_ahead or self.one_by_one or self.served
+        return self.executor is None and self.ordered and not special
+
+    @property
+    def stacks(self) -> bool:
+        """Whether a batch that follows may use the memory in which the results arrive."""
+        special = self.one_by_one or self.served or self.buffer_size is not None
+        return self.executor == "process" and not special
+
     def check_fits(self, *, is_async: bool, on_device: bool) -> None:
         if is_async and self.executor not in (None, "loop"):
             raise ArgumentError(
@@ -112,32 +131,3 @@ class Calls:
                 "GPU arrays cannot go to another process: move this stage before the one that "
                 "puts them on the device, or use executor='thread'"
             )
-
-
-def plain_runner(executor: Placement, context: Context, owner: Node) -> Runner:
-    """The runner for a function that is not async. The imports are slow and rarely needed."""
-    around = around_calls(context, owner.source)
-    if executor == "process":
-        from asyncpipe.calls.processes import ProcessRunner
-
-        return ProcessRunner(context, owner=owner)
-    if isinstance(executor, Executor):
-        from asyncpipe.calls.foreign import ExecutorRunner
-
-        return ExecutorRunner(executor, around, owner=owner)
-    return LoopRunner(around) if executor == "loop" else ThreadRunner(around)
-
-
-def around_calls(context: Context, source: Node) -> Around:
-    """What to enter around the user's code after `source`: its device and stream, if it has any."""
-    device = source.traits.device
-    around: Around = nullcontext if device is None else device.around(context)
-    return around
-
-
-def awaited_inside(around: Around, awaitable: Awaitable[Any]) -> Awaitable[Any]:
-    def run(resume: Callable[[Any], Any], value: Any) -> Any:
-        with around():
-            return resume(value)
-
-    return awaitable if around is nullcontext else stepping(run, awaitable)

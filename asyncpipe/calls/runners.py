@@ -5,18 +5,17 @@ import contextvars
 import queue
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from time import perf_counter
 from typing import Any
 
+from asyncpipe.calls.around import Around
 from asyncpipe.calls.job import Job
 from asyncpipe.core import threads
 from asyncpipe.core.context import Context
 from asyncpipe.core.pace import MOST_ELEMENTS
-from asyncpipe.core.scope import Scope, raise_if_cancelled
-
-Around = Callable[[], AbstractContextManager[Any]]
+from asyncpipe.core.scope import Scope, forget_stray_cancels, raise_if_cancelled
 
 
 class Runner:
@@ -184,9 +183,10 @@ class TaskRunner(Runner):
             while self._queue and self._awake <= self.limit:
                 job = self._queue.popleft()
                 await job.run_async()
+                forget_stray_cancels()
                 job.finish(job)
                 del job
-                if perf_counter() > shared.turn_ends:
+                if perf_counter() > shared.slice_ends:
                     await shared.share_loop()
             raise_if_cancelled()
             self._awake -= 1

@@ -11,18 +11,22 @@ from asyncpipe.core.memory import Hold, weigh_all
 from asyncpipe.core.scope import Signal, is_our_cancel
 from asyncpipe.core.threads import raisable
 
-_FIRST_DEPTH = 4
 _MOST_DEPTH = 256
 # Many small objects that wait go cold in the processor's cache, which costs more than it hides.
 _ENOUGH_ELEMENTS = 512
+
+
+class _Depth:
+    chunks = 4
 
 
 class Buffer:
     """Reads ahead by `size` elements or, for None, by a depth that grows while that helps.
 
     It stays within the memory budget. An error is raised after the chunks that came before it.
-    `arrived` may be shared between buffers, and each pull is made inside `turn`. It is released
+    `arrived` may be shared between buffers, and each pull is made inside `limit`. It is released
     when its stage ends, unless it is `one_of_many`, which the stage should not have to remember.
+    One that the user did not ask for is `optional`, and reads nothing ahead of a stage on demand.
     """
 
     def __init__(
@@ -33,8 +37,9 @@ class Buffer:
         *,
         enough_bytes: int = 8 << 20,
         arrived: Signal | None = None,
-        turn: AbstractAsyncContextManager[Any] | None = None,
+        limit: AbstractAsyncContextManager[Any] | None = None,
         one_of_many: bool = False,
+        optional: bool = False,
     ) -> None:
         self.arrived = arrived or Signal()
         self.ended = False
@@ -43,15 +48,17 @@ class Buffer:
         self._count = 0
         self._size = size
         self._enough_bytes = enough_bytes
-        self._depth: int = context.meter.notes.get(Buffer, _FIRST_DEPTH)
-        self._notes = context.meter.notes
+        self._learned = context.learned(_Depth)
+        self._depth = self._learned.chunks
+        self._status = context.status if optional else None
+        self._asked = False
         self.was_full = False
         self.bytes_read = 0
         self._hold = Hold(context.shared.budget, context.meter)
         self._taken = Signal()
         if not one_of_many:
             context.scope.defer(self.release)
-        context.spawn(self._fill(stream, turn or nullcontext()))
+        context.spawn(self._fill(stream, limit or nullcontext()))
 
     @property
     def ready(self) -> bool:
@@ -62,13 +69,15 @@ class Buffer:
         """Wait for what comes next; None is the end."""
         while not self.ready:
             self.missed()
+            self._asked = True
+            self._taken.wake()
             await self.arrived.wait()
         return self.take(everything=everything)
 
     def missed(self) -> None:
         """The consumer has to wait. If the reader had to as well, more depth would have helped."""
         if self.was_full and self._depth < _MOST_DEPTH:
-            self._notes[Buffer] = self._depth = 2 * self._depth
+            self._learned.chunks = self._depth = 2 * self._depth
         self.was_full = False
 
     def take(self, *, everything: bool = True) -> Chunk | None:
@@ -85,12 +94,14 @@ class Buffer:
         self._taken.wake()
         return chunk
 
-    async def _fill(self, stream: Stream, turn: AbstractAsyncContextManager[Any]) -> None:
+    async def _fill(self, stream: Stream, limit: AbstractAsyncContextManager[Any]) -> None:
         try:
             # Closed by the task that pulled it, which the user's cancel scopes insist on.
             async with aclosing(stream):
                 while True:
-                    async with turn:
+                    while self._status and self._status.on_demand and not self._asked:
+                        await self._taken.wait()
+                    async with limit:
                         chunk = await anext(stream, None)
                     if chunk is None:
                         break
@@ -99,6 +110,7 @@ class Buffer:
                     self._count += len(chunk.items)
                     self.bytes_read += weight
                     self._hold.set(self._hold.size + weight)
+                    self._asked = False
                     self.arrived.wake()
                     del chunk
                     while self._chunks and (self._is_full() or self._hold.room < weight):

@@ -1,7 +1,8 @@
-"""What stages pass to each other: a list of elements that knows its position.
+"""What stages pass to each other: a block of elements that knows its position.
 
-`after(i)` is the stage's state just past `items[i]`: plain JSON made of lists, the same wherever
-the chunk boundaries fall. It is called only when a state is asked for, perhaps much later and
+`after(i)` is the stage's state just past `items[i]`: plain JSON, the same wherever the chunk
+boundaries fall. A stage names its fields in a NamedTuple, which is stored as a list.
+It is called only when a state is asked for, perhaps much later and
 in another process, so it is pure, holds no elements, and is built with `functools.partial` from
 module-level functions, which bind their values at once and can be pickled.
 """
@@ -10,12 +11,17 @@ import contextvars
 from bisect import bisect_right
 from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn, Protocol
 
+from asyncpipe.core import blocks
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.errors import StateError
 
 State = Any
 After = Callable[[int], State]
+
+_REFUSED = "this run cannot be resumed exactly: "
 
 
 class Ticket(Protocol):
@@ -39,9 +45,13 @@ class Ticket(Protocol):
 class Chunk(NamedTuple):
     """Never empty. Receivers may keep `items` but not change it."""
 
-    items: list[Any]
+    items: Block
     after: After
     tickets: list[Any] | None = None
+
+    @property
+    def rows(self) -> list[Any]:
+        return blocks.rows(self.items)
 
     def cut(self, start: int, stop: int | None = None, step: int = 1) -> "Chunk":
         part = slice(start, stop, step)
@@ -55,13 +65,9 @@ Stream = AsyncGenerator[Chunk, None]
 def join(chunks: Sequence[Chunk]) -> Chunk:
     if len(chunks) == 1:
         return chunks[0]
-    items: list[Any] = []
-    tickets: list[Any] = []
-    starts = []
-    for chunk in chunks:
-        starts.append(len(items))
-        items += chunk.items
-        tickets += chunk.tickets or ()
+    items = blocks.concat([chunk.items for chunk in chunks])
+    tickets = [ticket for chunk in chunks for ticket in chunk.tickets or ()]
+    starts = list(accumulate([len(chunk.items) for chunk in chunks[:-1]], initial=0))
     return Chunk(items, partial(_joined, starts, [c.after for c in chunks]), tickets or None)
 
 
@@ -96,7 +102,7 @@ def constant(state: State, index: int) -> State:
 
 def refused(reason: str, index: int) -> NoReturn:
     """For a position from which no run could continue exactly."""
-    raise StateError(f"this run cannot be resumed exactly: {reason}")
+    raise StateError(_REFUSED + reason.removeprefix(_REFUSED))
 
 
 NO_STATE: After = partial(refused, "a live source has no position")

@@ -1,4 +1,4 @@
-"""What a stage is given when it opens, and the wrapper that meters and closes every stage."""
+"""What a stage is given when it opens, and the wrapper that meters, stops and closes every one."""
 
 from __future__ import annotations
 
@@ -8,17 +8,25 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
-from asyncpipe.core.chunk import Chunk, State, Stream, refused
+from asyncpipe.core.chunk import Chunk, State, Stream
+from asyncpipe.core.history import FileLog
 from asyncpipe.core.memory import Budget, Hold
 from asyncpipe.core.meter import Meter
+from asyncpipe.core.modes import Modes
 from asyncpipe.core.node import Node
 from asyncpipe.core.randomness import Seed, derive
-from asyncpipe.core.scope import Scope, Stop
+from asyncpipe.core.scope import Scope
+from asyncpipe.core.stopping import Status, Stop, Stopped, cut_short
+from asyncpipe.core.traits import Needs
 
 T = TypeVar("T")
+Planner = Callable[[Node, Needs], Node]
+# Opens a stream that raises `Stopped`: a node's `open_ahead`, or an earlier part of the same stage.
+Input = Callable[["Context", State], Stream]
 
-_TURN_SECONDS = 0.002
+_TIME_SLICE = 0.002
 _BYTES_A_PASS = 192 << 10
+_SMALLEST_BLOCK = 16 << 10
 
 
 class Lineage(NamedTuple):
@@ -26,6 +34,7 @@ class Lineage(NamedTuple):
 
     epoch: int = 0
     numbered: bool = False  # The epoch was given, so all ranks have the same.
+    again: bool = False  # An earlier pass that was not numbered either has been used.
     path: tuple[Any, ...] = ()  # The rounds of repeats, and the lanes, that lead here.
     lane_seed: int = 0  # Stands in for the seeds that the stages of a lane were not given.
     rounds: float = 0  # How often the repeats downstream will open this; 0 without one.
@@ -37,21 +46,23 @@ class Lineage(NamedTuple):
 class Shared:
     """What all stages of a run have in common."""
 
-    def __init__(self, memory_limit: int, *, serving: bool = False) -> None:
+    def __init__(self, memory_limit: int, plan: Planner = lambda node, needs: node) -> None:
         self.budget = Budget(memory_limit)
-        self.serving = serving
+        self.plan = plan  # For the pipelines of lanes, which exist only once the run has begun.
         self.seeds: dict[Seed, int] = {}
-        self.bound: dict[Node, Any] = {}
-        self.home = Home()
-        self.turn_ends = 0.0
+        self.devices: dict[Any, Any] = {}  # For each GPU, how the consumer uses it.
+        self.modes: Modes | None = None
+        self.learned: dict[tuple[Meter, type], Any] = {}
+        self.run_scope = RunScope()
+        self.slice_ends = 0.0
         self._parsed = 0  # Bytes, in this pass of the loop.
 
     async def share_loop(self) -> None:
-        """Call once `perf_counter()` has passed `turn_ends`, to let the caller's tasks run."""
+        """Call once `perf_counter()` has passed `slice_ends`, to let the caller's tasks run."""
         await asyncio.sleep(0)
-        self.turn_ends = perf_counter() + _TURN_SECONDS
+        self.slice_ends = perf_counter() + _TIME_SLICE
 
-    async def turn_to_parse(self, size: int) -> None:
+    async def wait_to_parse(self, size: int) -> None:
         """Lanes would otherwise parse a block each, back to back, while their sockets fill up."""
         while self._parsed > _BYTES_A_PASS:
             await asyncio.sleep(0)
@@ -60,7 +71,7 @@ class Shared:
         self._parsed += size
 
 
-class Home(Scope):
+class RunScope(Scope):
     """Holds what outlasts the rounds of a repeat: for a whole run, or a whole lane."""
 
     __slots__ = ("_kept",)
@@ -79,20 +90,17 @@ class Home(Scope):
 
 
 class Context:
-    # Set by a stage for its direct input alone: makes the host arrays of a batch, as np.empty does.
-    allocate: Callable[..., Any] | None = None
-    # Set by a batch for its direct input alone: how many elements will be stacked at a time.
-    batch = 0
-    # Set by a disk cache for all that feeds it: readers add each file they open, with its version.
-    files_read: dict[Any, str] | None = None
+    files_read: FileLog | None = None  # Set by a stage that needs to know what feeds it.
+    lanes = 1  # How many of its kind may be open at once, and so share the memory.
 
     def __init__(self, shared: Shared, lineage: Lineage, meter: Meter, stop: Stop) -> None:
         self.shared = shared
         self.lineage = lineage
         self.meter = meter
         self.stop = stop
-        self.home = shared.home
-        self.scope: Scope = shared.home
+        self.status = Status()
+        self.run_scope = shared.run_scope
+        self.scope: Scope = shared.run_scope
 
     def replace(self, **changes: Any) -> Context:
         copy = object.__new__(Context)
@@ -103,31 +111,33 @@ class Context:
         """The same context with another lineage, in which to open an input."""
         return self.replace(lineage=self.lineage._replace(**changes))
 
-    def open(
-        self,
-        node: Node,
-        state: State,
-        slot: int = 0,
-        *,
-        allocate: Callable[..., Any] | None = None,
-        batch: int = 0,
-        lane: bool = False,
+    def open(self, node: Node, state: State, slot: int = 0) -> Stream:
+        """The stream of an input. It is closed with this stage, if it has not ended before.
+
+        At `stop()`, an input that can be read again ends this stage where it stands, so its state
+        stays exact. One that may be live just ends, so that the stage gives what it still holds,
+        and the state is refused from there on.
+        """
+        return self._open(node, state, slot, ends_at_stop=True)
+
+    def open_ahead(self, node: Node, state: State, slot: int = 0, *, lane: bool = False) -> Stream:
+        """For a stage that reads ahead: `Stopped` is raised in its place, as an error is."""
+        return self._open(node, state, slot, lane=lane)
+
+    def _open(
+        self, node: Node, state: State, slot: int, *, lane: bool = False, ends_at_stop: bool = False
     ) -> Stream:
-        """The stream of an input. It is closed with this stage, if it has not ended before."""
-        key = object()
-        if node.inner:
-            stream = node.run(self, state)
-        else:
-            scope = Home() if lane else Scope()
-            context = self.replace(
-                scope=scope,
-                home=scope if lane else self.home,
-                meter=self.meter.child(slot, node.name, node.kind),
-                allocate=allocate,
-                batch=batch,
-            )
-            stream = _supervise(node, context, state, partial(self.scope.streams.pop, key, None))
-        self.scope.streams[key] = stream
+        if ends_at_stop and self.status.draining:
+            raise Stopped
+        key, scope = object(), RunScope() if lane else Scope()
+        context = self.replace(
+            scope=scope,
+            run_scope=scope if lane else self.run_scope,
+            meter=self.meter.child(slot, node.name, node.kind),
+            status=Status(node, self.status),
+        )
+        disown = partial(self.scope.streams.pop, key, None)
+        stream = self.scope.streams[key] = _supervise(node, context, state, disown, ends_at_stop)
         return stream
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -139,21 +149,31 @@ class Context:
         self.scope.defer(partial(hold.set, 0))
         return hold
 
-    def seed(self, dice: Seed) -> int:
-        return self.shared.seeds.get(dice, self.lineage.lane_seed if dice.drawn else dice.seed)
+    def block_size(self, most: int) -> int:
+        """Bytes to read or inflate at once. Each open lane holds several such blocks."""
+        return min(most, max(_SMALLEST_BLOCK, self.shared.budget.limit // (16 * self.lanes)))
+
+    def learned(self, kind: type[T]) -> T:
+        """The one `kind()` that all lanes and rounds of this stage share, for what they measure."""
+        key, learned = (self.meter, kind), self.shared.learned
+        found: T = learned[key] if key in learned else learned.setdefault(key, kind())
+        return found
+
+    def seed(self, seed: Seed) -> int:
+        return self.shared.seeds.get(seed, self.lineage.lane_seed if seed.drawn else seed.value)
 
     def random_key(self, node: Node, *, varies: bool = True) -> int:
         """The key of a random stage. With `varies=False` it is the same in every pass and lane."""
-        assert node.dice is not None
+        assert node.seed is not None
         lineage, traits = self.lineage, node.traits
         when = (lineage.epoch, lineage.path, lineage.dealt) if varies else ()
-        return derive(self.seed(node.dice), traits.random_stages, traits.shards, when)
+        return derive(self.seed(node.seed), traits.random_stages, traits.shards, when)
 
 
 async def _supervise(
-    node: Node, context: Context, state: State, disown: Callable[[], object]
+    node: Node, context: Context, state: State, disown: Callable[[], object], ends_at_stop: bool
 ) -> Stream:
-    meter, shared, scope = context.meter, context.shared, context.scope
+    meter, shared, scope, status = context.meter, context.shared, context.scope, context.status
     try:
         stream = scope.streams[node] = node.run(context, state)
         while True:
@@ -165,22 +185,20 @@ async def _supervise(
                 now = perf_counter()
                 meter.pull_clock += now
                 meter.pulls_open -= 1
-            if now > shared.turn_ends:
+            if now > shared.slice_ends:
                 await shared.share_loop()
             if chunk is None:
-                return
+                break
             meter.elements += len(chunk.items)
-            if node.flushes and context.stop.requested:
-                chunk = Chunk(chunk.items, partial(refused, _flushed(node)), chunk.tickets)
+            if status.draining:
+                chunk = Chunk(chunk.items, cut_short(node.kind), chunk.tickets)
             yield chunk
             del chunk  # A large batch should not live on while the next one is made.
+        if status.draining:
+            raise Stopped
+    except Stopped:
+        if not (ends_at_stop and status.consumer and status.consumer.drain()):
+            raise
     finally:
         disown()
         await scope.close()
-
-
-def _flushed(node: Node) -> str:
-    return (
-        f"stop() made {node.kind} give up what it held. Take the state before calling stop(), "
-        "or leave the loop with break: a source that can be read again loses nothing"
-    )

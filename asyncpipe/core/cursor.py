@@ -1,8 +1,8 @@
 """One of several inputs that a stage takes from a few elements at a time."""
 
 from functools import partial
-from typing import Any
 
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.buffer import Buffer
 from asyncpipe.core.chunk import After, Chunk, State, constant
 from asyncpipe.core.context import Context
@@ -14,7 +14,7 @@ class Cursor:
     """`items[offset:]` are still to be taken, and `at(n)` is the state once `items[:n]` are."""
 
     def __init__(self, state: State) -> None:
-        self.items: list[Any] = []
+        self.items: Block = []
         self.offset = self._length = 0
         self.at: After = partial(constant, state)
         self._after: After = self.at
@@ -32,7 +32,7 @@ class Cursor:
         self.items, self._after, self.offset = chunk.items, chunk.after, 0
         return True
 
-    def take(self, count: int) -> list[Any]:
+    def take(self, count: int) -> Block:
         """Taking the last element lets go of them all."""
         items, start = self.items, self.offset
         self.offset += count
@@ -46,13 +46,13 @@ class InputCursor(Cursor):
 
     def __init__(self, context: Context, source: Node, state: State, slot: int) -> None:
         super().__init__(state)
-        self._stream = context.open(source, state, slot)
+        self._stream = context.open_ahead(source, state, slot)
         self._buffer = None
         if not source.traits.on_demand:
-            self._buffer = Buffer(context, self._stream)
+            self._buffer = Buffer(context, self._stream, optional=True)
 
     async def refill(self) -> bool:
-        """Wait until something is available; False at the end of the input."""
+        """Wait until something is available; False at the end of the input. Raises `Stopped`."""
         if self.available:
             return True
         return self.load(await (self._buffer.get() if self._buffer else anext(self._stream, None)))

@@ -10,15 +10,19 @@ import contextvars
 import os
 import queue
 import threading
+from collections.abc import Awaitable, Callable
 from time import perf_counter
 
 from asyncpipe.core import memory, threads
-from asyncpipe.core.chunk import Chunk, State
-from asyncpipe.core.context import Context, Lineage, Shared
+from asyncpipe.core.chunk import Chunk, State, Stream
+from asyncpipe.core.context import Context, Lineage, Planner, Shared
 from asyncpipe.core.errors import PipelineError
 from asyncpipe.core.meter import Meter
+from asyncpipe.core.modes import Modes
 from asyncpipe.core.node import Node
-from asyncpipe.core.scope import Signal, Stop, end, is_our_cancel
+from asyncpipe.core.pace import in_small_steps
+from asyncpipe.core.scope import Signal, end, is_our_cancel
+from asyncpipe.core.stopping import Stop, Stopped
 
 _EXIT_SECONDS = 1.0
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -83,26 +87,27 @@ class Engine:
     def __init__(
         self,
         node: Node,
-        state: State = None,
-        lineage: Lineage = Lineage(),  # noqa: B008 (a tuple)
-        *,
+        state: State,
+        lineage: Lineage,
+        plan: Planner,
         memory_limit: int | None = None,
-        serving: bool = False,
     ) -> None:
         self.node = node
-        self.shared = Shared(memory_limit or memory.default_limit(), serving=serving)
+        self.shared = Shared(memory_limit or memory.default_limit(), plan)
         self.meter = Meter("consumer", "consumer")  # Its pull clock is the consumer's waiting.
         self.context = Context(self.shared, lineage, self.meter, Stop())
+        self.context.status.on_demand = node.traits.on_demand or node.bounded
+        self.stopped = False  # It ended because of `stop()`.
         self.started_at = self.ended_at = 0.0
         self.blocking = False
         self._state = state
+        self.find_state: Callable[[Context], Awaitable[State]] | None = None  # If it is not known.
         self._pid = os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._task: asyncio.Task[None] | None = None
         self._consumer = 0
         self._ready: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()
         self._error: BaseException | None = None
-        self._reads_ahead = serving or not (node.traits.on_demand or node.bounded)
         # Counts that only the consumer writes: a flag that both threads wrote could be set late.
         self._received = self._wanted = 0
         self._cancelled = False
@@ -138,13 +143,13 @@ class Engine:
         loop = _bridge.loop()
         self._enter(loop, blocking=True)
         try:
-            if not self._reads_ahead:
-                self._wanted = self._received + 1
+            self._wanted = self._received + 1
+            if self._ready.empty():
                 threads.notify(loop, self._demand.wake)
             chunk = self._ready.get()
         finally:
             self._leave()
-        if self._reads_ahead and chunk is not None:
+        if chunk is not None and not self.context.status.on_demand:
             threads.notify(loop, self._demand.wake)
         return self._receive(chunk)
 
@@ -183,8 +188,8 @@ class Engine:
 
     def start(self, loop: asyncio.AbstractEventLoop, *, blocking: bool = False) -> None:
         for node in self.node.walk():
-            if (bound := node.bind()) is not None:
-                self.shared.bound[node] = bound
+            node.bind(self.shared)
+        self.shared.modes = self.shared.modes or Modes.current()
         self._loop, self.blocking = loop, blocking
         self._pid, self._consumer = os.getpid(), threading.get_ident()
         self.started_at = perf_counter()
@@ -199,22 +204,33 @@ class Engine:
         self._task.add_done_callback(self._finish)
 
     async def _drive(self) -> None:
-        given = 0
+        given, status = 0, self.context.status
         try:
             try:
-                async for chunk in self.context.open(self.node, self._state):
+                if self.find_state is not None:
+                    self._state = await self.find_state(self.context)
+                async for chunk in self._open():
                     given += 1
                     self._ready.put(chunk)
                     self._supply.wake()
                     del chunk
-                    while not (self._ready.empty() if self._reads_ahead else self._wanted > given):
+                    while not (self._wanted > given if status.on_demand else self._ready.empty()):
                         await self._demand.wait()
             finally:
-                await self.shared.home.close()
+                await self.shared.run_scope.close()
+        except Stopped:
+            self.stopped = True
         except BaseException as error:
             if is_our_cancel(error):
                 raise
             self._error = _without_our_frames(threads.raisable(error))
+
+    def _open(self) -> Stream:
+        context, traits = self.context, self.node.traits
+        stream = context.open_ahead(self.node, self._state)
+        if not (traits.makes_calls or traits.may_be_live):
+            stream = context.scope.streams[self] = in_small_steps(context, stream)
+        return stream
 
     def _finish(self, task: asyncio.Task[None]) -> None:
         if task.cancelled() and not self._cancelled:
@@ -224,7 +240,8 @@ class Engine:
             stale.put(None)
         self._task = None
         self.ended_at = perf_counter()
-        self.shared.bound.clear()
+        self.shared.devices.clear()
+        self.shared.learned.clear()
         _bridge.engines.discard(self)
         self._ready.put(None)
         self._closed.set()
@@ -232,7 +249,7 @@ class Engine:
 
     def stop(self) -> None:
         """Have the sources end. Safe from any thread and from a signal handler."""
-        self.context.stop.requested = True
+        self.context.stop.request()
         if self._loop is not None and self._pid == os.getpid():
             threads.notify(self._loop, self.context.stop.announce)
 

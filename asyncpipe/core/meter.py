@@ -1,8 +1,5 @@
 """The running totals of one stage, which the report and the autotuner read."""
 
-from collections.abc import Hashable
-from typing import Any
-
 LANE = -1  # The slot of the meters of a stage's lanes; its inputs have 0, 1, ...
 
 
@@ -13,7 +10,6 @@ class Meter:
         self.name = name
         self.kind = kind
         self.children: dict[tuple[int, str], Meter] = {}
-        self.notes: dict[Hashable, Any] = {}  # What the lanes of a run learn together.
         self.elements = 0
         # Each pull subtracts its start and adds its end, so that one in progress counts too.
         self.pull_clock = 0.0
@@ -28,7 +24,6 @@ class Meter:
         self.buffered = 0
         self.retries = 0
         self.skipped = 0
-        self.lossy = False  # One of its lanes skips errors.
         self.failures_in_a_row = 0
 
     def child(self, slot: int, name: str, kind: str) -> "Meter":
@@ -41,10 +36,12 @@ class Meter:
         """Seconds that the next stage has spent waiting for this one."""
         return self.pull_clock + self.pulls_open * now
 
-    def may_skip(self) -> bool:
-        """For lanes, which declare themselves only as they open."""
-        skips = self.lossy or bool(self.skipped)
-        return skips or any(map(Meter.may_skip, list(self.children.values())))
+    def busiest_upstream(self) -> float:
+        """The most `busy_seconds` of any stage that feeds this one."""
+        children = list(self.children.values())
+        return max(
+            [max(each.busy_seconds, each.busiest_upstream()) for each in children], default=0
+        )
 
     def total_retries(self) -> int:
         return self.retries + sum(child.total_retries() for child in self.children.values())

@@ -3,106 +3,108 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from asyncpipe.core.chunk import Chunk, State, Stream
+from asyncpipe.core.errors import ArgumentError
 from asyncpipe.core.randomness import Seed
+from asyncpipe.core.traits import CONSUMER_NEEDS, Needs, Traits
 
 if TYPE_CHECKING:
-    from asyncpipe.core.context import Context
+    from asyncpipe.core.context import Context, Shared
+
+# On a thread: all that a node's `run` would give, or None unless that is little and has no fault.
+WholeReader = Callable[["Context"], list[Chunk] | None]
 
 ENDLESS = math.inf
-
-
-class Traits(NamedTuple):
-    """What holds for a node because of it or anything upstream. A string gives the reason."""
-
-    live: bool = False
-    on_demand: bool = False  # Reading ahead could swallow a message.
-    unordered: str = ""  # A second pass may give another order.
-    lossy: str = ""  # A second pass may skip other errors.
-    unseeded: str = ""
-    varies: str = ""  # Changes with the epoch, and no repeat numbers its passes.
-    reshuffled: bool = False  # Which elements come first changes with the epoch.
-    batched: bool = False  # stop() may end a batch early, which shifts all later ones.
-    needs_epoch: str = ""  # Must be run with iterate(epoch=...).
-    unresumable: str = ""
-    shards: tuple[tuple[int, int], ...] = ()
-    random_stages: int = 0
-    device: Any = None  # The stage that put the elements on a GPU.
-
-    @property
-    def disagreement(self) -> str:
-        """Why two ranks could see different sequences here, with the way out."""
-        if self.unseeded:
-            return f"{self.unseeded} has no seed: give it the same seed= on every rank"
-        reason = self.unordered or self.lossy
-        return reason and f"{reason}: move shard() before it"
-
-
-_NO_TRAITS = Traits()
+MOST_DEPTH = 128  # Each stage in a row takes a few frames of Python's stack.
+MOST_STAGES = 100_000
 
 
 class Node:
-    """One stage. A subclass declares itself in `__init__` and keeps no state of a run.
+    """One stage. A subclass sets `kind`, implements `run`, and keeps no state of a run.
 
     `settings` are the arguments that decide the output, so a checkpoint must match them.
+    Everything else here has a default that is right for any stage, if not always the fastest.
     """
 
     kind: str
     traits: Traits
     length: float | None = None  # An int, ENDLESS, or None when unknown.
-    indexed = False
-    replays = False  # Resumes by reading some of its input again.
-    flushes = False  # Acts on the end of its input, so stop() takes it off the unbroken path.
-    per_request = False  # Keeps the requests of a service apart.
-    transparent = False  # Changes neither the elements' order nor the state.
-    inner = False  # A part of the stage that follows it, sharing that stage's name and meter.
-    bounded = False  # The user capped its read-ahead, so the run adds none.
-    may_be_small = False  # `read_whole` is worth a try.
-    dice: Seed | None = None
-    learned = 0  # The concurrency that the autotuner last settled on; only a hint.
     content: tuple[Any, ...] = ()  # Functions and data that decide the output, for a disk cache.
+    storage: Any = None  # Through which it reaches the files that its elements name.
+    seed: Seed | None = None
+    indexed = False  # It is an `Indexed` that can give any element at once.
+    servable = False  # It keeps the requests of a service apart.
+    reshards = False  # It implements `reshard`.
+    starts_fusion = False  # It may read a sync iterator, and have the next functions run there.
+    calls: Any = None  # The `Calls` of a stage that has a stream of them.
+    buffers = False  # It reads ahead because the user asked it to.
+    bounded = False  # The user capped its read-ahead, so the run adds none.
+    # Set by the planner, on the copy of the node that runs.
+    needs = Needs()
+    fusion: tuple[object, int] | None = None  # Its group of fused stages, and its place there.
 
     def __init__(self, *inputs: Node, **settings: Any) -> None:
         self.inputs = inputs
         self.settings = settings
         self.name = self.kind
+        self.traits = Traits.merged([source.traits for source in inputs])
         self.passes = Seed(0)  # Counts the epochs of a pipeline with no random stage.
-        if len(inputs) > 1:
-            columns = zip(*(source.traits for source in inputs), strict=True)
-            self.traits = Traits(*(next(filter(None, values), values[0]) for values in columns))
-            self.declare(random_stages=max(source.traits.random_stages for source in inputs))
-        else:
-            self.traits = inputs[0].traits if inputs else _NO_TRAITS
-        if self.replays and self.traits.unordered:
-            self.declare(
-                unresumable=f"{self.kind} resumes by reading its input again, "
-                f"but {self.traits.unordered}"
+        self._replays = False
+        self._depth: int = 1 + max([source._depth for source in inputs], default=0)
+        self._stages: int = 1 + sum([source._stages for source in inputs])
+        if self._depth > MOST_DEPTH or self._stages > MOST_STAGES:
+            raise ArgumentError(
+                f"a pipeline can have at most {MOST_DEPTH} stages in a row and {MOST_STAGES:,} in "
+                "all. Do several steps in one map, and give concatenate all its inputs at once"
             )
 
     def run(self, context: Context, state: State) -> Stream:
         """The stage's async generator: from the start if `state` is None, else just past it."""
         raise NotImplementedError
 
-    def read_whole(self, context: Context) -> list[Chunk] | None:
-        """On a thread: all that `run` would give, or None unless that is little and sound."""
+    def needs_of_input(self, needs: Needs) -> Needs:
+        # A stage that replays is itself a buffer of the user's.
+        return Needs(most_ahead=None if self._replays else needs.most_ahead)
+
+    def describe(self, needs: Needs = needs) -> str:
+        """What a checkpoint must match. It is empty if the stage leaves no trace in one."""
+        return describe(self.kind, self.settings)
+
+    def reshard(self, states: list[State], dealt: int) -> tuple[int, State]:
+        """From each old rank's state: how many elements have been dealt, and a new rank's state."""
+        raise NotImplementedError
+
+    async def files(self, context: Context) -> list[Any]:
+        """The files that it is known to read or list, for a disk cache to watch."""
+        return []
+
+    def origin(self) -> Any:
+        """For a source: what sets its disk cache apart from those of others in one folder."""
+        return self.length
+
+    def whole_reader(self) -> WholeReader | None:
+        """For a node that may be a small file."""
         return None
 
-    def bind(self) -> Any:
-        """Runs on the consumer's thread as a run starts; `context.shared.bound` has the result."""
-        return None
+    def bind(self, shared: Shared) -> None:
+        """Runs on the consumer's thread as a run starts."""
 
     @property
     def source(self) -> Node:
         return self.inputs[0]
 
+    def open_ahead(self, context: Context, state: State) -> Stream:
+        """This node as the `Input` of a helper."""
+        return context.open_ahead(self, state)
+
     def declare(self, **traits: Any) -> None:
         self.traits = self.traits._replace(**traits)
 
     def declare_random(self, seed: int | None, *, varies: bool = True) -> None:
-        self.dice = Seed(seed)
+        self.seed = Seed(seed)
         self.settings["seed"] = seed
         self.declare(
             random_stages=self.traits.random_stages + 1,
@@ -114,27 +116,40 @@ class Node:
         if on_error != "raise":
             self.declare(lossy=f"{self.name} skips errors, which may not recur")
 
+    def declare_replay(self) -> None:
+        """Has a refusal that `Replay` would make come before the first element, not after it."""
+        self._replays = True
+        if self.traits.unordered:
+            self.declare(unresumable=cannot_replay(self.kind, self.traits.unordered))
+
+    def declare_buffer(self) -> None:
+        self.buffers = True
+        self.declare(on_demand=False)
+
+    def copy(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__ = self.__dict__.copy()
+        return twin
+
     def walk(self) -> Iterator[Node]:
         """Every node of the tree, each after its inputs."""
         for source in self.inputs:
             yield from source.walk()
         yield self
 
-    def signature(self, closing: bool = True) -> list[str]:
-        """What a checkpoint must match. `closing` means that only maps and buffers follow."""
-        closes = closing and (self.transparent or self.kind == "map") and not self.replays
-        lines = [line for source in self.inputs for line in source.signature(closes)]
-        if not (self.transparent or self.inner):
-            lines.append(
-                self.describe("size")
-                if closing and self.kind in ("batch", "padded_batch")
-                else self.describe()
-            )
-        return lines
+    def signature(self, needs: Needs = CONSUMER_NEEDS) -> list[str]:
+        """The descriptions of this stage and all before it."""
+        upstream = self.needs_of_input(needs) if self.inputs else needs
+        lines = [line for source in self.inputs for line in source.signature(upstream)]
+        return [*lines, line] if (line := self.describe(needs)) else lines
 
-    def describe(self, *without: str) -> str:
-        shown = (f"{key}={value!r}" for key, value in self.settings.items() if key not in without)
-        return f"{self.kind}({', '.join(shown)})"
+
+def describe(kind: str, settings: dict[str, Any]) -> str:
+    return f"{kind}({', '.join([f'{key}={value!r}' for key, value in settings.items()])})"
+
+
+def cannot_replay(stage: str, reason: str) -> str:
+    return f"{stage} resumes by reading its input again, but {reason}"
 
 
 class Plan:
@@ -144,3 +159,24 @@ class Plan:
 
     def __init__(self, node: Node) -> None:
         self._node = node
+
+
+class Passing(Node):
+    """A stage that changes neither the order nor the state, so a checkpoint does not name it."""
+
+    servable = reshards = True
+
+    def __init__(self, source: Node) -> None:
+        super().__init__(source)
+        self.length = source.length
+
+    def describe(self, needs: Needs = Node.needs) -> str:
+        return ""
+
+    def reshard(self, states: list[State], dealt: int) -> tuple[int, State]:
+        return self.source.reshard(states, dealt)
+
+
+def known_lengths(nodes: Sequence[Node]) -> list[float] | None:
+    lengths = [node.length for node in nodes if node.length is not None]
+    return lengths if len(lengths) == len(nodes) else None

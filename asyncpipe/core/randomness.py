@@ -23,14 +23,16 @@ _TABLE_MASK = (1 << 18) - 1
 
 
 class Seed:
-    """The only thing in a node that changes: its seed, if that was drawn, and its next epoch."""
+    """What a random stage keeps from pass to pass: its seed, and its next epoch."""
 
-    __slots__ = ("drawn", "next_epoch", "seed")
+    __slots__ = ("counts", "drawn", "next_epoch", "used", "value")
 
-    def __init__(self, seed: int | None) -> None:
+    def __init__(self, seed: int | None, *, counts: bool = True) -> None:
+        self.counts = counts  # Whether `next_epoch` has a say in the epoch of a run.
+        self.used = False  # A pass that was not numbered has given more than a first look.
         self.drawn = seed is None
         # 48 bits survive JSON readers that hold numbers as doubles.
-        self.seed = int.from_bytes(os.urandom(6)) if seed is None else seed
+        self.value = int.from_bytes(os.urandom(6)) if seed is None else seed
         self.next_epoch = 0
 
 

@@ -92,32 +92,6 @@ class Signal:
                 timer.cancel()
 
 
-class Stop:
-    """Whether `stop()` was called, and whom to tell."""
-
-    __slots__ = ("listeners", "requested")
-
-    def __init__(self) -> None:
-        self.requested = False
-        self.listeners: set[Callable[[], object]] = set()
-
-    def announce(self) -> None:
-        while self.listeners:
-            self.listeners.pop()()
-
-    def follow(self, leader: "Stop", scope: Scope) -> None:
-        """From now on, and until `scope` closes, stop when `leader` does."""
-        if leader.requested:
-            self._request()
-        else:
-            leader.listeners.add(self._request)
-            scope.defer(lambda: leader.listeners.discard(self._request))
-
-    def _request(self) -> None:
-        self.requested = True
-        self.announce()
-
-
 def end(task: asyncio.Task[Any], *, patient: bool) -> None:
     """Cancel a task for good.
 
@@ -181,3 +155,10 @@ def stepping(run: Callable[..., Any], awaitable: Awaitable[Any]) -> Generator[An
             resume, value = steps.send, (yield signal)
         except BaseException as error:
             resume, value = steps.throw, error
+
+
+def forget_stray_cancels() -> None:
+    """A task group that fails inside the user's code leaves a cancel counted against our task."""
+    task = asyncio.current_task()
+    while task is not None and task.cancelling() and task not in ending:
+        task.uncancel()

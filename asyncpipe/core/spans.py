@@ -1,24 +1,14 @@
-"""An input read by position, for stages that count it, hold parts of it, or replay it."""
+"""An input read by position, for stages that count it or hold parts of it."""
 
-import json
-import logging
-import zlib
 from bisect import bisect_right
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
-from time import monotonic
 from typing import Any, NamedTuple
 
+from asyncpipe.core import blocks
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, State, Stream, constant
-from asyncpipe.core.context import Context
-from asyncpipe.core.errors import StateError
-from asyncpipe.core.node import Node
-from asyncpipe.core.scope import Stop
-
-_LOG_EVERY_SECONDS = 5.0
-
-logger = logging.getLogger("asyncpipe")
 
 
 class Span(NamedTuple):
@@ -27,11 +17,15 @@ class Span(NamedTuple):
     `at(n)` is the input's state once `n` elements have been read, from `start` to `stop` inclusive.
     """
 
-    items: list[Any]
+    items: Block
     tickets: list[Any] | None
     start: int
     stop: int
     at: After
+
+    @property
+    def rows(self) -> list[Any]:
+        return blocks.rows(self.items)
 
 
 Spans = AsyncGenerator[Span, None]
@@ -88,54 +82,3 @@ class Trail:
 
 def _among(starts: Sequence[int], ats: Sequence[After], position: int) -> State:
     return ats[bisect_right(starts, position) - 1](position)
-
-
-def bookmark(oldest: Mark, newest: Mark) -> State:
-    """Where a replay starts, and how to tell that it has arrived where the saved run stood."""
-    return [oldest.position, oldest.state(), newest.position, checksum(newest.state())]
-
-
-def checksum(state: State) -> int:
-    return zlib.crc32(json.dumps(state).encode())
-
-
-class Replay:
-    """Opens an input at a `bookmark`, or at its start for None.
-
-    The stage must give nothing until it has read up to `newest`, where the replay is checked.
-    """
-
-    def __init__(self, context: Context, source: Node, saved: State) -> None:
-        oldest, state, newest, expected = saved or (0, None, 0, 0)
-        self.oldest: int = oldest
-        self.newest: int = newest
-        self._expected: int = expected
-        self.origin = Mark(self.oldest, partial(constant, state))
-        upstream = context.descend(replayed=True)
-        if newest > oldest:  # The saved run had read this far, so stop() must wait until then.
-            upstream = upstream.replace(stop=Stop())
-        self.spans = spans(upstream.open(source, state), oldest, state)
-        if newest > oldest:
-            self.spans = self._checked(self.spans, context, upstream.stop)
-        context.scope.streams[self] = self.spans
-
-    async def _checked(self, source: Spans, context: Context, stop: Stop) -> Spans:
-        name, arrived, logged = context.meter.name, False, monotonic()
-        async with aclosing(source):
-            async for span in source:
-                if not arrived and span.stop >= self.newest:
-                    if checksum(span.at(self.newest)) != self._expected:
-                        break
-                    arrived = True
-                    stop.follow(context.stop, context.scope)
-                elif not arrived and monotonic() - logged > _LOG_EVERY_SECONDS:
-                    done, total = span.stop - self.oldest, self.newest - self.oldest
-                    logger.warning("resuming %s: read %d of %d again", name, done, total)
-                    logged = monotonic()
-                yield span
-        if not arrived:
-            raise StateError(
-                f"cannot resume exactly: {name} read its input again and got other elements "
-                "than the saved run did. A file changed, a filter decided otherwise, or a skipped "
-                "error did not recur. Start the epoch again with iterate(epoch=state['epoch'])"
-            )

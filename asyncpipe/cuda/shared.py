@@ -30,7 +30,6 @@ _windows: dict[int, dict[int, int | None]] = {}
 
 def registered(consumer: Consumer, arrays: Iterable[Any]) -> list[Piece] | None:
     """Where the GPU can read the arrays' bytes, in order, or None unless it can read them all."""
-    from asyncpipe.executors.processes import arena  # Its package would slow `import asyncpipe`.
 
     runs: list[list[Any]] = []
     for array in arrays:
@@ -68,7 +67,6 @@ def _window(consumer: Consumer, memory: Memory, number: int) -> int | None:
 
 def _register(consumer: Consumer, memory: Memory, start: int) -> int | None:
     """The window lasts as long as the arena, which goes when its worker has been idle."""
-    from asyncpipe.executors.processes import arena
 
     runtime = consumer.cupy.cuda.runtime
     try:

@@ -5,11 +5,15 @@ from bisect import bisect_right
 from collections import deque
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
+from asyncpipe.core import blocks
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import NO_STATE, After, Chunk, State, spaced
 from asyncpipe.core.errors import ElementError
-from asyncpipe.core.spans import Mark, Span, bookmark
+from asyncpipe.core.history import without_note
+from asyncpipe.core.replay import Bookmark, bookmark
+from asyncpipe.core.spans import Mark, Span
 
 
 class Rule:
@@ -47,18 +51,22 @@ class _Consecutive(Rule):
 
     def __init__(self) -> None:
         super().__init__()
-        self._items: list[Any] = []
+        self._parts: list[Block] = []
+        self._count = 0
         self._tickets: list[Any] = []
         self._end: tuple[After, int] = (NO_STATE, 0)
 
     @property
     def oldest(self) -> int | None:
-        return self.position - len(self._items) if self._items else None
+        return self.position - self._count if self._count else None
 
     def flush(self) -> Chunk:
-        group = _one(self._items, self._tickets, partial(spaced, *self._end, 0))
-        self._items, self._tickets = [], []
+        group = _one(self._group(), self._tickets, partial(spaced, *self._end, 0))
+        self._parts, self._count, self._tickets = [], 0, []
         return group
+
+    def _group(self) -> Block:
+        return blocks.concat(self._parts)[:]
 
 
 class BySize(_Consecutive):
@@ -68,17 +76,18 @@ class BySize(_Consecutive):
 
     def add(self, span: Span) -> None:
         size, at = self._size, span.at
-        items, tickets = self._items, self._tickets
-        start = span.start - len(items)
-        items += span.items
+        start, tickets = span.start - self._count, self._tickets
+        self._parts.append(span.items)
+        self._count += len(span.items)
         tickets += span.tickets or ()
-        whole = len(items) - len(items) % size
-        if whole:
-            starts = range(0, whole, size)
+        if whole := self._count - self._count % size:
+            items, starts = blocks.concat(self._parts), range(0, whole, size)
             groups = [items[first : first + size] for first in starts]
             members = [tickets[first : first + size] for first in starts] if tickets else None
             self.full.append(Chunk(groups, partial(spaced, at, start + size, size), members))
-            del items[:whole], tickets[:whole]
+            self._count -= whole
+            self._parts = [items[whole:]] if self._count else []
+            del tickets[:whole]
         self._end, self.position = (at, span.stop), span.stop
 
 
@@ -103,7 +112,8 @@ class ByCost(_Consecutive):
                     )
             if self._spent + cost > budget:
                 self.full.append(self.flush())
-            self._items.append(pair)
+            self._parts.append([pair])
+            self._count += 1
             if span.tickets:
                 self._tickets.append(span.tickets[position - span.start])
             self._spent += cost
@@ -115,9 +125,12 @@ class ByCost(_Consecutive):
         return super().flush()
 
 
-class ByLength(Rule):
-    """State: `[bookmark from the oldest element held, each bucket's first position or None]`."""
+class BucketsState(NamedTuple):
+    bookmark: State = None  # From the oldest element held.
+    firsts: Any = ()  # The position of each bucket's first element, or None.
 
+
+class ByLength(Rule):
     keyed = True
 
     def __init__(self, boundaries: list[int], sizes: list[int], state: State = None) -> None:
@@ -126,8 +139,9 @@ class ByLength(Rule):
         self._buckets: list[list[Any]] = [[] for _ in sizes]
         self._tickets: list[list[Any]] = [[] for _ in sizes]
         self._firsts: list[Mark | None] = [None] * len(sizes)
-        self.replayed_until = state[0][2] if state else 0
-        self._held_from: list[int | None] = state[1] if state else []
+        saved = BucketsState(*state or ())
+        self.replayed_until = Bookmark(*without_note(saved.bookmark)[0] or ()).newest
+        self._held_from: list[int | None] = saved.firsts
 
     @property
     def oldest(self) -> int | None:
@@ -170,13 +184,13 @@ class ByLength(Rule):
         return _one(items, tickets, partial(_bucketed, self._firsts.copy(), Mark(read, self._at)))
 
 
-def _one(items: list[Any], tickets: list[Any], after: After) -> Chunk:
+def _one(items: Block, tickets: list[Any], after: After) -> Chunk:
     return Chunk([items], after, [tickets] if tickets else None)
 
 
 def _bucketed(firsts: list[Mark | None], newest: Mark, index: int) -> State:
     oldest = min((first for first in firsts if first), key=lambda m: m.position, default=newest)
-    return [bookmark(oldest, newest), [first and first.position for first in firsts]]
+    return BucketsState(bookmark(oldest, newest), [first and first.position for first in firsts])
 
 
 def _check_number(what: str, value: Any) -> None:

@@ -16,7 +16,6 @@ T = TypeVar("T")
 
 MAX_RECORD_SIZE = 256 << 20
 PARSE_BYTES = 512 << 10  # The most that is parsed before the loop runs other tasks.
-TURN_BYTES = PARSE_BYTES
 BULK_BELOW = 16 << 10  # Larger records are too few in a block to repay NumPy's overhead.
 
 _NOTHING = memoryview(b"")

@@ -9,7 +9,7 @@ from asyncpipe.core.errors import FormatError
 
 HEAD_SIZE = 12
 
-_MOST_OUTPUT = 1 << 20
+MOST_OUTPUT = 1 << 20
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"  # The second is a skippable frame.
@@ -40,8 +40,8 @@ def _decompressor(codec: str) -> Any:
 class Inflater:
     """Reads one member or frame after another. `inflate` blocks, and releases the GIL."""
 
-    def __init__(self, codec: str) -> None:
-        self._codec = codec
+    def __init__(self, codec: str, most_output: int = MOST_OUTPUT) -> None:
+        self._codec, self._most_output = codec, most_output
         self._member: Any = None
         self._input: bytes | memoryview = b""
         self._error: FormatError | None = None
@@ -59,7 +59,7 @@ class Inflater:
         """The next piece. A fault is raised only after what came before it has been returned."""
         if self._error is not None:
             raise self._error
-        parts, room = [], _MOST_OUTPUT
+        parts, room = [], self._most_output
         while room and not self.hungry:
             data, self._input = self._input, b""
             if self._member is None:

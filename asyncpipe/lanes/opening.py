@@ -1,4 +1,4 @@
-"""A lane: what the function of `flat_map` or `interleave` made of one element."""
+"""A lane is what a function made of one element. This is the one way to open it."""
 
 import zlib
 from collections.abc import AsyncIterable, Iterable
@@ -9,42 +9,56 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncpipe.calls.iterating import too_short
-from asyncpipe.core.chunk import Chunk, State, Stream, counted, join, refused, tagged
+from asyncpipe.calls.iterables import count_elements, read_iterable, traits_of
+from asyncpipe.calls.iterators import too_short
+from asyncpipe.core.chunk import After, Chunk, State, Stream, counted, join, refused
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ElementError, StateError
 from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.meter import LANE
-from asyncpipe.core.node import Node, Plan
+from asyncpipe.core.node import MOST_DEPTH, Node, Plan
 from asyncpipe.core.randomness import Seed, derive
-from asyncpipe.core.scope import Stop
+from asyncpipe.core.ranks import check_agreement
+from asyncpipe.core.stopping import Stop
+from asyncpipe.core.traits import Needs, Traits
 from asyncpipe.core.tree import table_problem
-from asyncpipe.sources.iterables import FromIterable
-from asyncpipe.stages.sharding import needs_epoch, refuse_disagreement
 
 _LONGEST_AT_ONCE = 1 << 16
 _BYTES_IN_ONE_GO = 2 << 20
 _SECONDS_IN_ONE_GO = 0.02
 
 
-class Laned(Node):
-    """A stage with lanes. They may hold random stages, so it counts epochs and lends a seed."""
+class _PipelineState(NamedTuple):
+    """Of a lane that is a Pipeline. That of an iterable is how many elements it has given."""
 
-    replays = flushes = True
+    stages: int  # A hash of them.
+    upstream: State
 
-    def __init__(self, source: Node, **settings: Any) -> None:
-        super().__init__(source, **settings)
-        self.dice = Seed(None)
 
-    def lanes_context(self, context: Context) -> Context:
-        """A message taken from a live source is worked through, so stop() spares its lane."""
-        assert self.dice is not None
-        context = context.descend(lane_seed=derive(context.seed(self.dice)))
-        return context.replace(stop=Stop()) if self.traits.live else context
+def declare_lanes(node: Node) -> None:
+    """Its lanes may have random stages, so it lends them a seed, and counts epochs once one has."""
+    node.seed = Seed(None, counts=False)
+    node.declare_replay()
 
-    def lane_context(self, lanes: Context, position: int) -> Context:
-        step = ("lane", self.traits.random_stages, self.traits.shards, position)
-        return lanes.descend(path=(*lanes.lineage.path, step))
+
+def lanes_context(context: Context, node: Node) -> Context:
+    """For all the lanes of a stage."""
+    assert node.seed is not None
+    if len(context.lineage.path) > MOST_DEPTH:
+        raise ArgumentError(f"lanes can be nested at most {MOST_DEPTH} deep")
+    return context.descend(lane_seed=derive(context.seed(node.seed)))
+
+
+def lane_stop(context: Context) -> Stop:
+    """What came from an input that may be live is worked through, so stop() spares its lane."""
+    return Stop() if context.status.input_may_be_live else context.stop
+
+
+def lane_context(lanes: Context, node: Node, position: int) -> Context:
+    step = ("lane", node.traits.random_stages, node.traits.shards, position)
+    context = lanes.descend(path=(*lanes.lineage.path, step))
+    context.stop = lane_stop(lanes)
+    return context
 
 
 def is_in_memory(result: Any) -> bool:
@@ -63,7 +77,6 @@ def rest_of(result: Any, state: State) -> Chunk | None:
 
 
 def count_in(state: State) -> int:
-    """The state of a lane over an iterable is how many elements it has given."""
     if state is not None and not isinstance(state, int):
         raise _other_lane()
     return state or 0
@@ -84,43 +97,57 @@ def not_a_lane(result: Any) -> ElementError:
     )
 
 
-class Lane(Node):
-    """State: a count, or for a Pipeline `[a hash of its stages, its state]`."""
+async def open_lane(context: Context, result: Any, state: State, needs: Needs) -> Stream:
+    if is_in_memory(result):
+        if (chunk := rest_of(result, state)) is not None:
+            yield chunk
+        return
+    if isinstance(result, Plan):
+        node, stages = result._node, _hash_of_stages(result._node)
+        if state is not None and (isinstance(state, int) or state[0] != stages):
+            raise _other_lane()
+        state = state and _PipelineState(*state).upstream
+    elif isinstance(result, Iterable | AsyncIterable):
+        node, stages, state = _IterableLane(result, context.meter.name), None, count_in(state)
+    else:
+        raise not_a_lane(result)
+    refusal = admit(context, node.traits)
+    stream = context.open_ahead(context.shared.plan(node, needs), state, LANE, lane=True)
+    async with aclosing(stream):
+        async for items, after, _ in stream:
+            if stages is not None:
+                after = partial(_state, stages, after)
+            yield Chunk(items, refusal or after)
+            del items
 
-    kind = "lane"
-    inner = True
 
-    def __init__(self, result: Any) -> None:
+def _state(stages: int, after: After, index: int) -> State:
+    return _PipelineState(stages, after(index))
+
+
+def admit(context: Context, lane: Traits) -> After | None:
+    """Apply the rules that could not be checked before the lane existed.
+
+    If it has no state that resumes exactly, gives the position that says so.
+    """
+    if lane.device is not None:
+        raise ArgumentError("a lane cannot use the GPU: move that stage after the one with lanes")
+    check_agreement(lane, context.lineage)
+    context.status.learn(lane)
+    problem = lane.unresumable or (lane.unordered if context.lineage.replayed else "")
+    return partial(refused, f"in a lane, {problem}") if problem else None
+
+
+class _IterableLane(Node):
+    kind = "from_iterable"
+
+    def __init__(self, iterable: Any, stage: str) -> None:
         super().__init__()
-        self._result = result
+        self._iterable, self.traits, self.name = iterable, traits_of(iterable), f"lane of {stage}"
 
-    async def run(self, context: Context, state: State) -> Stream:
-        result = self._result
-        if is_in_memory(result):
-            if (chunk := rest_of(result, state)) is not None:
-                yield chunk
-            return
-        if isinstance(result, Plan):
-            node = result._node
-            problem, stages = _check(node, context), _hash_of_stages(node)
-            if state is not None and (isinstance(state, int) or state[0] != stages):
-                raise _other_lane()
-            stream = context.open(node, state and state[1], LANE, lane=True)
-        elif isinstance(result, Iterable | AsyncIterable):
-            node = FromIterable(result, read_ahead=True)
-            node.name = f"lane of {context.meter.name}"
-            problem, stages = node.traits.unresumable, None
-            stream = context.open(node, count_in(state), LANE, lane=True)
-        else:
-            raise not_a_lane(result)
-        async with aclosing(stream):
-            async for items, after, _ in stream:
-                if problem:
-                    after = partial(refused, f"in a lane, {problem}")
-                elif stages is not None:
-                    after = partial(tagged, stages, after)
-                yield Chunk(items, after)
-                del items
+    def run(self, context: Context, state: State) -> Stream:
+        lists = read_iterable(context, self, self._iterable, state)
+        return count_elements(context, lists, state, live=False)
 
 
 class Whole(NamedTuple):
@@ -139,21 +166,21 @@ class Whole(NamedTuple):
         return self.chunk
 
 
-def may_be_small(result: Any) -> bool:
-    return isinstance(result, Plan) and result._node.may_be_small
+def can_read_whole(result: Any) -> bool:
+    return isinstance(result, Plan) and result._node.whole_reader() is not None
 
 
 def read_if_small(result: Any, context: Context) -> Any:
     """On a thread: a `Whole`, or else the result as it is.
 
-    A lane that fails here fails again in its turn, and is then reported as any other.
+    A lane that fails here fails again when it is due, and is then reported as any other.
     """
-    if may_be_small(result):
+    if isinstance(result, Plan) and (read := result._node.whole_reader()):
         node, began = result._node, perf_counter()
         with suppress(Exception):
-            if not _check(node, context) and (chunks := node.read_whole(context)):
+            if not admit(context, node.traits) and (chunks := read(context)):
                 items, after, _ = join(chunks)
-                chunk = Chunk(items, partial(tagged, _hash_of_stages(node), after))
+                chunk = Chunk(items, partial(_state, _hash_of_stages(node), after))
                 return Whole(node.name, node.kind, chunk, perf_counter() - began)
     return result
 
@@ -172,17 +199,3 @@ def read_small_lanes(results: list[Any], context: Context) -> list[Any]:
 
 def _hash_of_stages(node: Node) -> int:
     return zlib.crc32("".join(node.signature()).encode())
-
-
-def _check(node: Node, context: Context) -> str:
-    """Apply the rules that could not be checked before the lane existed; why it has no state."""
-    traits, lineage = node.traits, context.lineage
-    context.meter.lossy |= bool(traits.lossy)
-    if traits.device is not None:
-        raise ArgumentError("a lane cannot use the GPU: move that stage after the one with lanes")
-    if lineage.before_shard:
-        refuse_disagreement(node)
-    varying = traits.needs_epoch or (traits.varies if lineage.before_shard else "")
-    if varying and not (lineage.numbered or lineage.rounds):
-        raise needs_epoch(varying)
-    return traits.unresumable or (traits.unordered if lineage.replayed else "")

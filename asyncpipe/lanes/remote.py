@@ -25,13 +25,18 @@ from asyncpipe.calls.processes.worker import Session
 from asyncpipe.core import threads
 from asyncpipe.core.buffer import Buffer
 from asyncpipe.core.chunk import State, Stream
-from asyncpipe.core.context import Context, Lineage
+from asyncpipe.core.context import Context, Lineage, Planner
 from asyncpipe.core.engine import Engine
 from asyncpipe.core.errors import StateError, WorkerError
+from asyncpipe.core.history import FileLog
 from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.meter import Meter
+from asyncpipe.core.modes import Modes
 from asyncpipe.core.node import Node
-from asyncpipe.lanes.opening import Lane
+from asyncpipe.core.stopping import Stopped
+from asyncpipe.core.traits import Needs, Traits
+from asyncpipe.lanes.opening import open_lane
+from asyncpipe.tuning.controller import Tuning
 
 _MORE, _STOP, _CLOSE = range(3)
 _MESSAGES_AHEAD = 2
@@ -49,39 +54,44 @@ class _Order(NamedTuple):
     element: Any
     state: State
     lineage: Lineage
+    plan: Planner
+    modes: Modes | None
     memory_limit: int
     notes_files: bool
     most_elements: int = _MOST_ELEMENTS
 
 
-class RemoteLane(Node):
+class _Shipping:
+    shipper: Shipper | None = None  # One for all lanes, so that the function is pickled once.
+
+
+class RemoteLane:
     """The lane of `fn(element)`. It has a worker to itself while it is open."""
 
-    kind = "lane"
-    inner = True
-
-    def __init__(self, fn: Callable[[Any], Any], element: Any, owner: Node) -> None:
-        super().__init__()
+    def __init__(self, fn: Callable[[Any], Any], element: Any, owner: Tuning) -> None:
         self._fn, self._element, self._owner = fn, element, owner
 
     async def run(self, context: Context, state: State) -> Stream:
         context.meter.placement = "process"
         memory = min(context.shared.budget.limit // 8 + 1, _MOST_MEMORY)
         order = _Order(
-            self._element, state, context.lineage, memory, context.files_read is not None
-        )
-        shipper = context.meter.notes.setdefault(Shipper, Shipper(self._owner))
+            self._element, state, context.lineage, context.shared.plan, context.shared.modes,
+            memory, context.files_read is not None,
+        )  # fmt: skip
+        shipping = context.learned(_Shipping)
+        shipper = shipping.shipper = shipping.shipper or Shipper(self._owner)
         link = _Link(context, Lease(shipper), self._fn, order)
         stop = partial(link.tell, _STOP)
         context.stop.listeners.add(stop)
         try:
             threads.start(link.converse)
             while isinstance(message := await link.inbox.get(), tuple):
-                chunk, (totals, files, lossy) = message
-                context.meter.lossy |= lossy
+                chunk, (totals, files, traits) = message
+                context.status.learn(traits)
                 _add_totals(context.meter, totals)
                 if context.files_read is not None:
-                    context.files_read.update(files)
+                    for file, version in files:
+                        context.files_read[file] = version
                 if chunk is not None:
                     link.tell(_MORE)
                     yield chunk
@@ -183,9 +193,10 @@ def _serve(session: Session, order: _Order) -> None:
     """The worker's side."""
     channel, credit = session.channel, threading.Semaphore(_MESSAGES_AHEAD - 1)
     node = _Merged(session.fn, order)
-    engine = Engine(node, order.state, order.lineage, memory_limit=order.memory_limit)
-    engine.context.files_read = {} if order.notes_files else None
-    progress = _Progress(engine.context)
+    engine = Engine(node, order.state, order.lineage, order.plan, order.memory_limit)
+    engine.shared.modes = order.modes
+    engine.context.files_read = FileLog() if order.notes_files else None
+    progress = _Progress(engine.context, engine.meter.child(0, node.name, node.kind))
     channel.send(None, Kind.PARTIAL)
     listening = threads.POOL.submit(_obey, channel, engine, credit)
     try:
@@ -194,6 +205,8 @@ def _serve(session: Session, order: _Order) -> None:
                 credit.acquire()
                 channel.send((chunk, progress.news()), Kind.PARTIAL)
                 del chunk
+            if engine.stopped:
+                raise Stopped
         finally:
             engine.cancel()
             engine.wait_closed()
@@ -223,17 +236,21 @@ class _Merged(Node):
     """The lane, read ahead and cut into chunks that are each worth a message."""
 
     kind = "lane"
-    inner = True
 
     def __init__(self, fn: Callable[[Any], Any], order: _Order) -> None:
         super().__init__()
+        self.declare(makes_calls=True)
+        self.declare_buffer()
         self._fn, self._order = fn, order
 
     async def run(self, context: Context, state: State) -> Stream:
-        result = await threads.off_loop(self._fn, self._order.element)
+        modes, fn = context.shared.modes, self._fn
+        result = await threads.off_loop(
+            partial(modes.call, fn) if modes else fn, self._order.element
+        )
         if inspect.iscoroutine(result):
             result = await result
-        buffer = Buffer(context, Lane(result).run(context, state), _MOST_ELEMENTS)
+        buffer = Buffer(context, open_lane(context, result, state, Needs()), _MOST_ELEMENTS)
         while (chunk := await buffer.get()) is not None:
             count, weight = len(chunk.items), weigh_all(chunk.items)
             size = max(1, min(self._order.most_elements, count * _MOST_BYTES // weight))
@@ -251,19 +268,20 @@ _Totals = dict[tuple[tuple[int, str, str], ...], list[float]]
 class _Progress:
     """What the lane's meters have counted, and which files it has opened, since the last report."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, top: Meter) -> None:
+        self._context, self._top = context, top
         self._totals: _Totals = {}
         self._files: dict[Any, str] = {}
 
-    def news(self) -> tuple[_Totals, dict[Any, str], bool]:
-        old_totals, self._totals = self._totals, dict(_totals(self._context.meter, ()))
-        old_files, self._files = self._files, dict(self._context.files_read or {})
+    def news(self) -> tuple[_Totals, list[tuple[Any, str]], Traits]:
+        old_totals, self._totals = self._totals, dict(_totals(self._top, ()))
+        old_files, self._files = self._files, (self._context.files_read or {}).copy()
         totals = {
             path: [a - b for a, b in zip(now, old_totals.get(path, [0] * len(now)), strict=True)]
             for path, now in self._totals.items()
         }
-        return totals, dict(self._files.items() - old_files.items()), self._context.meter.may_skip()
+        files = list(self._files.items() - old_files.items())
+        return totals, files, self._context.status.as_traits()
 
 
 def _totals(meter: Meter, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], list[float]]]:

@@ -1,57 +1,16 @@
 """Nothing that a caller of a service gets may depend on, or reveal, the other callers."""
 
-import contextvars
-from collections.abc import Callable, Hashable
-from types import CoroutineType
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from asyncpipe.core import tree
 from asyncpipe.core.errors import ElementError
-from asyncpipe.core.scope import stepping
 from asyncpipe.cuda.leaves import is_tensor, map_arrays
 
 _INT64_END = 1 << 63
 _SIMPLE = frozenset({float, bool, str, bytes, type(None)})
-
-
-class Call:
-    """An argument, with the context variables of the request that it belongs to."""
-
-    __slots__ = ("argument", "ticket")
-
-    def __init__(self, argument: Any, ticket: Any = None) -> None:
-        self.argument, self.ticket = argument, ticket
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Call, (self.argument,)  # Context variables cannot go to another process.
-
-
-def call_isolated(fn: Callable[[Any], Any], call: Call) -> Any:
-    """What the function sets is seen by this request's later stages, and by nobody else."""
-    if call.ticket is None:
-        variables = contextvars.copy_context()
-    else:
-        # A copy, because an attempt that timed out may still be running in the last one.
-        variables = call.ticket.variables = call.ticket.variables.copy()
-    result = variables.run(fn, call.argument)
-    return _Isolated(variables, result).run() if type(result) is CoroutineType else result
-
-
-class _Isolated:
-    """Owns a coroutine, so that one which is never started is still closed."""
-
-    def __init__(
-        self, variables: contextvars.Context, call: "CoroutineType[Any, Any, Any]"
-    ) -> None:
-        self._variables, self._call = variables, call
-
-    async def run(self) -> Any:
-        return await stepping(self._variables.run, self._call)
-
-    def __del__(self) -> None:
-        self._call.close()
 
 
 class TupleCheck:
@@ -81,7 +40,7 @@ def collate_alike(collate: Callable[[list[Any]], Any], elements: list[Any]) -> A
     return collate(elements)
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: Any) -> object:
     """All that decides the type of a value in a batch."""
     kind = type(value)
     if kind is int:

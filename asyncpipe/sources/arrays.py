@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ElementError
-from asyncpipe.core.indexed import Indexed, View
+from asyncpipe.core.indexed import Index, Indexed, Order, at_once
+from asyncpipe.core.threads import off_loop
 from asyncpipe.core.tree import combine_leaves, leaves, map_leaves
-from asyncpipe.elements.collating import Allocate, collate, split
+from asyncpipe.elements.collating import Allocate, collate
+from asyncpipe.elements.splitting import split
 
 if TYPE_CHECKING:
     from asyncpipe.core.indexed import Indices
@@ -38,17 +41,20 @@ class FromArrays(Indexed):
         self.length, self.content = self._rows, (self._tree,)
         self.element_bytes = sum(c.nbytes for c in columns.values()) // (self._rows or 1) + 1
         self.on_disk = any(isinstance(column, np.memmap) for column in columns.values())
-        if all(column.dtype.kind not in "OSUT" for column in columns.values()):
-            self.gatherer = self._gatherer
+        # Whether `gatherer` gives just what the default collate would make of the rows.
+        self.gathers = all(column.dtype.kind not in "OSUT" for column in columns.values())
 
-    async def view(self, context: Context) -> View:
+    async def index(self, context: Context) -> Index:
+        gather = self.gatherer(np.empty)
+
+        def rows(indices: Indices) -> list[Any]:
+            return split(gather(indices))
+
         slow = self.on_disk or self.element_bytes > _LARGE_ROW
-        gather = self._gatherer(np.empty)
-        return View(
-            self._rows, lambda at: split(gather(at)), element_bytes=self.element_bytes, slow=slow
-        )
+        take = partial(off_loop, rows) if slow else at_once(rows)
+        return Index(Order(self._rows), take, self.element_bytes)
 
-    def _gatherer(self, allocate: Allocate) -> Callable[[Indices], Any]:
+    def gatherer(self, allocate: Allocate) -> Callable[[Indices], Any]:
         few = 0 if self.on_disk else _LARGE_BATCH // self.element_bytes
 
         def of_column(column: Any) -> Callable[[Indices], Any]:

@@ -3,29 +3,25 @@
 import asyncio
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from asyncpipe.core.context import Context
-from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
-from asyncpipe.core.indexed import Indexed, View
+from asyncpipe.core.errors import ArgumentError, ArgumentTypeError, StorageError
+from asyncpipe.core.indexed import Index, Indexed, Order, at_once
+from asyncpipe.core.locations import digest, identity, is_local
 from asyncpipe.core.node import Plan
 from asyncpipe.core.scope import Scope
 from asyncpipe.core.threads import off_loop
 from asyncpipe.storage import local
-from asyncpipe.storage.config import (
-    DEFAULT,
-    File,
-    Storage,
-    checked_storage,
-    digest,
-    identity,
-    is_local,
-)
-from asyncpipe.storage.listing import Glob, parse, resolve
+from asyncpipe.storage.config import DEFAULT, File, Storage, checked_storage
+from asyncpipe.storage.listing import Glob, check_expansion, parse, resolve
 from asyncpipe.storage.reader import file_version
 
 Name = str | os.PathLike[str]
 Files = Name | Iterable[Name]
+
+UNREAD = "unread"  # In a file log, the version of a file that could not be read to its end.
 
 _FEW = 64  # So many names are hashed on the loop.
 _PROBES = 32
@@ -39,7 +35,9 @@ class ListFiles(Indexed):
         storage = checked_storage(storage)
         self.entries: list[Any] = []
         self._vouched = True  # All were given as Files, so they come from a listing.
-        for name in _names(files):
+        names = list(_names(files))
+        check_expansion(names)
+        for name in names:
             if isinstance(name, File):
                 self.entries.append(name if storage is None else File(name, storage))
             else:
@@ -51,41 +49,64 @@ class ListFiles(Indexed):
         self.known: list[File] | None = self.entries if listed else None
         self.length = len(self.entries) if listed else None
 
-    async def view(self, context: Context) -> View:
-        if self._vouched and len(self.entries) <= _FEW:
-            return _view(self.entries)
-        listing = context.home.keep(self, _Listing)  # Every round of a repeat sees the same files.
-        if listing.view is None:
-            listing.view = await off_loop(self._list)
-        return listing.view
+    async def index(self, context: Context) -> Index:
+        files, tag = await self._listed(context)
+        return Index(Order(len(files), tag), at_once(lambda at: [files[i] for i in at.tolist()]))
 
-    def _list(self) -> View:
+    async def files(self, context: Context) -> list[File]:
+        return (await self._listed(context))[0]
+
+    def origin(self) -> Any:
+        """A glob counts as written, so a new match replaces its cache and leaves no old one."""
+        return [identity(each) if isinstance(each, File) else each.pattern for each in self.entries]
+
+    async def _listed(self, context: Context) -> tuple[list[File], str]:
+        if self._vouched and len(self.entries) <= _FEW:
+            return self.entries, tag_of(self.entries)
+        # Every round of a repeat sees the same files.
+        listing = context.run_scope.keep(id(self.entries), _Listing)
+        listing.found = listing.found or await off_loop(self._list)
+        if context.files_read is not None and self.known is None:
+            context.files_read[tuple(self.entries)] = listing.found[1]
+        return listing.found
+
+    def _list(self) -> tuple[list[File], str]:
         # One missing file is the reader's to report or skip, but none at all is a wrong name.
         known = self.known
         if known and all(map(is_local, known)) and not any(map(_exists, known)):
             local.look_at(known[0])
-        return _view(resolve(self.entries))
-
-    async def versions(self, context: Context) -> list[str]:
-        """The version of each file, in order."""
-        view = await self.view(context)
-        return await file_versions(context, list(view.take(view.indices(0, view.length))))
+        files = resolve(self.entries)
+        return files, tag_of(files)
 
 
 class _Listing:
-    view: View | None = None
+    found: tuple[list[File], str] | None = None
 
     def close(self) -> None:
-        self.view = None
+        self.found = None
 
 
 def _exists(file: File) -> bool:
     return os.path.exists(local.path_of(file))
 
 
-def _view(files: list[File]) -> View:
-    tag = digest(*map(identity, files))
-    return View(len(files), lambda indices: [files[index] for index in indices.tolist()], tag)
+def tag_of(files: list[File]) -> str:
+    return digest(*map(identity, files))
+
+
+def note_unread(context: Context, file: File) -> None:
+    """If the error is skipped, a cache has to know, since the file may be there next time."""
+    if context.files_read is not None:
+        context.files_read[file] = UNREAD
+
+
+@contextmanager
+def noting_failure(context: Context, file: File) -> Iterator[None]:
+    try:
+        yield
+    except StorageError:
+        note_unread(context, file)
+        raise
 
 
 def _names(files: Any) -> Iterator[str]:
@@ -109,7 +130,10 @@ def _names(files: Any) -> Iterator[str]:
 
 
 async def file_versions(context: Context, files: list[File]) -> list[str]:
-    """Local files are looked at in one hop, and remote ones several at a time."""
+    """Local files are looked at in one hop, and remote ones several at a time.
+
+    One that cannot be reached is `UNREAD`.
+    """
     versions = await off_loop(_local_versions, files)
     unknown = (index for index, file in enumerate(files) if not is_local(file))
     errors: list[Exception] = []
@@ -117,7 +141,8 @@ async def file_versions(context: Context, files: list[File]) -> list[str]:
     async def probe() -> None:
         try:
             while not errors and (index := next(unknown, None)) is not None:
-                versions[index] = await file_version(context, files[index])
+                with suppress(StorageError):
+                    versions[index] = await file_version(context, files[index])
         except Exception as error:
             errors.append(error)
 
@@ -132,4 +157,9 @@ async def file_versions(context: Context, files: list[File]) -> list[str]:
 
 
 def _local_versions(files: list[File]) -> list[str]:
-    return [local.version_of(local.look_at(file)) if is_local(file) else "" for file in files]
+    versions = [UNREAD] * len(files)
+    for index, file in enumerate(files):
+        with suppress(StorageError):
+            if is_local(file):
+                versions[index] = local.version_of(local.look_at(file))
+    return versions

@@ -1,7 +1,4 @@
-"""Reading one Parquet file, by the ranges of the chosen columns and row groups.
-
-State: `[the file's version, row group, rows given of it, a hash of the faults skipped]`.
-"""
+"""Reading one Parquet file, by the ranges of the chosen columns and row groups."""
 
 import asyncio
 from collections import deque
@@ -15,11 +12,12 @@ from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import StorageError
 from asyncpipe.core.faults import OnError
+from asyncpipe.core.history import without_note
 from asyncpipe.core.threads import off_loop
 from asyncpipe.formats import parquet
-from asyncpipe.formats.base import TURN_BYTES
+from asyncpipe.formats.base import PARSE_BYTES
 from asyncpipe.formats.parquet import DAMAGE, Decoder, Pieces, RowGroup
-from asyncpipe.sources.reading import FileNode
+from asyncpipe.sources.records import FileNode
 from asyncpipe.storage.config import File
 from asyncpipe.storage.reader import RandomFile, open_random
 
@@ -30,7 +28,14 @@ _GROUPS_AHEAD = 4
 _BYTES_AHEAD = 128 << 20
 _RANGES_AT_ONCE = 16
 _MOST_CELLS = 1 << 15
-_MOST_ROWS = 512  # In one turn, so that they are used while still in the CPU's cache.
+_MOST_ROWS = 512  # At once, so that they are used while still in the CPU's cache.
+
+
+class _State(NamedTuple):
+    version: str | None = None
+    group: int = 0
+    given: int = 0  # Of its rows.
+    skipped: int = 0  # A hash of the faults that were.
 
 
 class _Batch(NamedTuple):
@@ -62,7 +67,8 @@ class ReadParquet(FileNode):
             self.declare(shards=(shard,))
 
     async def run(self, context: Context, state: State) -> Stream:
-        version, first, given, skipped = state or (None, 0, 0, 0)
+        version, first, given, skipped = _State(*without_note(state)[0] or ())
+        context.stop.check()
         try:
             file = await open_random(context, self.file, version=version)
             decoder = await self._read_footer(file)
@@ -75,14 +81,16 @@ class ReadParquet(FileNode):
         stream = self._batches(_fetched(context, file, groups), decoder, first, given)
         batches = Buffer(context, stream, 2)
         failed = None
-        while not context.stop.requested and (chunk := await batches.get(everything=False)):
+        while chunk := await batches.get(everything=False):
             batch: _Batch = chunk.items[0]
             if batch.group == failed:
                 continue
             try:
                 for items, ends in self._elements(batch):
                     context.meter.failures_in_a_row = 0
-                    yield Chunk(items, partial(_state, file.version, batch.group, ends, skipped))
+                    after = partial(_state, file.version, batch.group, ends, skipped)
+                    yield self.with_version(context, file.version, Chunk(items, after))
+                    context.stop.check()
             except DAMAGE as error:
                 failed = batch.group
                 skipped = await self.skip(context, skipped, _problem(error), f"row group {failed}")
@@ -108,12 +116,12 @@ class ReadParquet(FileNode):
                     yield Chunk([_Batch(group.number, start, error)], NO_STATE)
 
     def _elements(self, batch: _Batch) -> Iterator[tuple[list[Any], Sequence[int]]]:
-        """One turn's worth at a time, with how many rows of the group lie before each's end."""
+        """A few at a time, with how many rows of the group lie before each's end."""
         _, start, table = batch
         if isinstance(table, Exception):
             raise table
         rows, size = len(table), self._batch_size or 1
-        fitting = min(TURN_BYTES * rows // max(1, table.nbytes), _MOST_CELLS // table.num_columns)
+        fitting = min(PARSE_BYTES * rows // max(1, table.nbytes), _MOST_CELLS // table.num_columns)
         step = max(1, min(fitting, _MOST_ROWS) // size) * size
         for at in range(0, rows, step):
             part = table.slice(at, step)
@@ -131,16 +139,16 @@ def _problem(error: Exception) -> str | Exception:
 
 
 def _state(version: str, group: int, ends: Sequence[int], skipped: int, index: int) -> State:
-    return [version, group, ends[index], skipped]
+    return _State(version, group, ends[index], skipped)
 
 
 async def _fetched(context: Context, file: RandomFile, groups: list[RowGroup]) -> _Fetched:
     """Each group with its bytes, while the next few are on their way."""
-    hold, turn = context.hold(), asyncio.Semaphore(_RANGES_AT_ONCE)
+    hold, limit = context.hold(), asyncio.Semaphore(_RANGES_AT_ONCE)
 
     async def fetch(start: int, stop: int, into: dict[int, Any]) -> None:
         try:
-            async with turn:
+            async with limit:
                 into[start] = await file.read(start, stop)
         except Exception as error:
             into[start] = error

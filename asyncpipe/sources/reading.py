@@ -1,32 +1,26 @@
-"""Reading files: one file in any stream format, and a list of files one after another.
+"""Reading one file in any stream format."""
 
-The state of one file: `[its version, whether it can seek, offset, line, a hash of the faults
-skipped]`. Offsets count inflated bytes, so a compressed file resumes by inflating up to there.
-"""
-
-import zlib
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from asyncpipe.core import faults
 from asyncpipe.core.buffer import Buffer
 from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream, join
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import FormatError, StorageError
 from asyncpipe.core.faults import OnError
-from asyncpipe.core.node import Node, Plan
+from asyncpipe.core.history import without_note
+from asyncpipe.core.locations import is_local, shown
+from asyncpipe.core.node import WholeReader
 from asyncpipe.core.threads import off_loop
-from asyncpipe.formats.base import TURN_BYTES, Fault, Format, Position, Records, Source
-from asyncpipe.formats.compression import HEAD_SIZE, Inflater
+from asyncpipe.formats.base import PARSE_BYTES, Fault, Format, Position, Records, Source
+from asyncpipe.formats.compression import HEAD_SIZE, MOST_OUTPUT, Inflater
 from asyncpipe.formats.text import transcoder
-from asyncpipe.sources.files import ListFiles
-from asyncpipe.stages.interleave import Interleave
-from asyncpipe.stages.slicing import Enumerate
+from asyncpipe.sources.records import FileNode
 from asyncpipe.storage import local
-from asyncpipe.storage.config import File, identity, is_local, shown
+from asyncpipe.storage.config import File
 from asyncpipe.storage.reader import OpenFile, open_file
 
 Blocks = AsyncGenerator[bytes, None]
@@ -35,52 +29,16 @@ _FIRST_BYTES = 64 << 10
 _FEWEST_BYTES = 4 << 10
 
 
-class FileNode(Node):
-    """The records of one file."""
-
-    def __init__(self, kind: str, file: File, on_error: OnError, **settings: Any) -> None:
-        self.kind = kind
-        super().__init__(file=identity(file), **settings)
-        self.file, self.on_error = file, on_error
-        self.declare_on_error(on_error)
-
-    async def skip(
-        self,
-        context: Context,
-        skipped: int,
-        problem: str | Exception,
-        where: str,
-        record: Any = None,
-    ) -> int:
-        """Reports a fault and, if the run goes on, gives the new hash of the faults skipped."""
-        place = f"{shown(self.file)}, {where}"
-        error = FormatError(f"{place}: {problem}") if isinstance(problem, str) else problem
-        element = shown(self.file) if record is None else record
-        await faults.report(context, self.on_error, error, element, f"in {place}")
-        return zlib.crc32(where.encode(), skipped)
+class _State(NamedTuple):
+    version: str | None = None
+    seeks: bool = False
+    offset: int = 0  # In inflated bytes, so a compressed file resumes by inflating up to there.
+    line: int = 0
+    skipped: int = 0  # A hash of the faults that were.
 
 
-class _Numbered(Enumerate):
-    inner = True
-
-
-class ReadFiles(Interleave):
-    """One file after another, with the next ones opened early. `read(file, number)` reads one."""
-
-    def __init__(self, files: ListFiles, read: Callable[[File, int], FileNode]) -> None:
-        model = read(File(""), 0)
-        self.kind = model.kind
-        super().__init__(
-            _Numbered(files, 0), partial(_lane, read), 1, 1,
-            concurrency=None, ordered=True, executor=None, fn_executor="loop",
-        )  # fmt: skip
-        self.name, self.content = f"{model.kind}(files)", model.content
-        self.settings = {key: value for key, value in model.settings.items() if key != "file"}
-        self.declare(lossy=model.traits.lossy, shards=model.traits.shards)
-
-
-def _lane(read: Callable[[File, int], FileNode], numbered: tuple[int, File]) -> Plan:
-    return Plan(read(numbered[1], numbered[0]))
+class _BlockSize:
+    size = _FIRST_BYTES
 
 
 class ReadStream(FileNode):
@@ -89,9 +47,12 @@ class ReadStream(FileNode):
     ) -> None:
         super().__init__(form.kind, file, on_error, **form.settings)
         self._format, self._limit, self.content = form, limit, form.content
-        self.may_be_small = is_local(file) and form.encoding == "utf-8" and not form.content
 
-    def read_whole(self, context: Context) -> list[Chunk] | None:
+    def whole_reader(self) -> WholeReader | None:
+        is_plain = is_local(self.file) and self._format.encoding == "utf-8" and not self.content
+        return self._read_whole if is_plain else None
+
+    def _read_whole(self, context: Context) -> list[Chunk] | None:
         if (small := local.read_small(self.file, _FIRST_BYTES)) is None:
             return None
         (rest, version), source, records = small, Source(self._limit), []
@@ -102,7 +63,7 @@ class ReadStream(FileNode):
             if not inflater.hungry:
                 return None
             inflater.finish()
-        if len(rest) > min(TURN_BYTES, self._limit):
+        if len(rest) > min(PARSE_BYTES, self._limit):
             return None
         for output in self._format.parse(source, Position(), shown(self.file)):
             if output is None:
@@ -113,10 +74,11 @@ class ReadStream(FileNode):
                 records.append(output)
         if context.files_read is not None:
             context.files_read[self.file] = version
-        return _chunks(records, version, codec is None, 0)
+        chunks = _chunks(records, version, codec is None, 0)
+        return [self.with_version(context, version, chunk) for chunk in chunks]
 
     async def run(self, context: Context, state: State) -> Stream:
-        version, seeks, offset, line, skipped = state or (None, False, 0, 0, 0)
+        version, seeks, offset, line, skipped = _State(*without_note(state)[0] or ())
         source = Source(self._limit)
         feed = _Feed(context, self.file, self._format, version, seeks)
         parser = self._format.parse(source, Position(offset, line), shown(self.file))
@@ -133,7 +95,7 @@ class ReadStream(FileNode):
                     chunk = join(_chunks(run, feed.version, feed.seeks, skipped))
                     count += len(chunk.items)
                     context.meter.failures_in_a_row = 0
-                    yield chunk
+                    yield self.with_version(context, feed.version, chunk)
                     del chunk
                 elif kind is Fault:
                     for fault in run:
@@ -142,14 +104,13 @@ class ReadStream(FileNode):
                 return
             del outputs, run
             try:
-                if not await feed.show(source, count):
-                    return
+                await feed.show(source, count)
             except (FormatError, StorageError) as error:
                 problem = error if isinstance(error, StorageError) else None
                 fault = Fault(str(error), source.offset, last=True, error=problem)
                 await self._skip(context, skipped, fault)
                 return
-            await context.shared.turn_to_parse(len(source.view))
+            await context.shared.wait_to_parse(len(source.view))
             outputs = await off_loop(step) if self.content else step()
 
     async def _skip(self, context: Context, skipped: int, fault: Fault) -> int:
@@ -178,11 +139,12 @@ def _chunks(
 def _state(
     version: str | None, seeks: bool, skipped: int, ends: Any, lines: Any, index: int
 ) -> State:
-    return [version, seeks, int(ends[index]), 0 if lines is None else int(lines[index]), skipped]
+    line = 0 if lines is None else int(lines[index])
+    return _State(version, seeks, int(ends[index]), line, skipped)
 
 
 class _Feed:
-    """Shows a parser the file's content, inflated and in UTF-8, one turn's worth at a time."""
+    """Shows a parser the file's content, inflated and in UTF-8, a little at a time."""
 
     def __init__(
         self, context: Context, file: File, form: Format, version: str | None, seeks: bool
@@ -193,17 +155,17 @@ class _Feed:
         self._blocks: Blocks | None = None
         self._rest = memoryview(b"")
         self._shown = 0
-        self._turn_bytes = context.meter.notes.get(_Feed, _FIRST_BYTES)
+        self._learned = context.learned(_BlockSize)
+        self._view_bytes = self._learned.size
 
-    async def show(self, source: Source, records: int) -> bool:
-        """False after stop(). `records` is how many the last view gave."""
+    async def show(self, source: Source, records: int) -> None:
+        """`records` is how many the last view gave."""
         most = self._format.most_records
-        if 2 * self._shown >= self._turn_bytes or records > most:
+        if 2 * self._shown >= self._view_bytes or records > most:
             fitting = self._shown * most // max(1, records)
-            self._turn_bytes = min(self._format.most_bytes, max(_FEWEST_BYTES, fitting))
-            self._context.meter.notes[_Feed] = self._turn_bytes
-        if not self._rest and self._context.stop.requested:
-            return False
+            self._view_bytes = min(self._format.most_bytes, max(_FEWEST_BYTES, fitting))
+            self._learned.size = self._view_bytes
+        self._context.stop.check()
         if self.seeks and source.resume_at > source.offset + len(self._rest):
             source.offset, self._rest = source.resume_at, memoryview(b"")
             self._blocks = await self._open(source.offset)
@@ -212,10 +174,9 @@ class _Feed:
         while not self._rest and not source.ended:
             block = await anext(self._blocks, None)
             self._rest, source.ended = memoryview(block or b""), block is None
-        turns = round(len(self._rest) / self._turn_bytes) or 1  # Equal ones, with no small last.
-        self._shown = min(-(-len(self._rest) // turns), TURN_BYTES, source.limit)
+        views = round(len(self._rest) / self._view_bytes) or 1  # Equal ones, with no small last.
+        self._shown = min(-(-len(self._rest) // views), PARSE_BYTES, source.limit)
         source.view, self._rest = self._rest[: self._shown], self._rest[self._shown :]
-        return True
 
     async def _open(self, offset: int) -> Blocks:
         if self._opened is not None:
@@ -239,7 +200,8 @@ class _Feed:
         blocks = self._owned(_with_head(head, blocks))
         if codec is not None:
             # Buffered, so that a thread inflates the next piece while the loop parses this one.
-            pieces = Buffer(self._context, _inflated(blocks, codec), 2)
+            inflater = Inflater(codec, self._context.block_size(MOST_OUTPUT))
+            pieces = Buffer(self._context, _inflated(blocks, inflater), 2)
             blocks = self._owned(_drained(pieces))
         return blocks if encoding == "utf-8" else self._owned(_transcoded(blocks, encoding))
 
@@ -251,8 +213,7 @@ async def _with_head(head: bytes, blocks: Blocks) -> Blocks:
         yield block
 
 
-async def _inflated(blocks: Blocks, codec: str) -> Stream:
-    inflater = Inflater(codec)
+async def _inflated(blocks: Blocks, inflater: Inflater) -> Stream:
     async with aclosing(blocks):
         async for block in blocks:
             inflater.feed(block)

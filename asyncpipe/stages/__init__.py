@@ -1,1 +1,1 @@
-"""The operators, one family a file."""
+"""The operators, one in each file."""

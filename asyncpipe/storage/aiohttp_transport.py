@@ -16,8 +16,8 @@ from yarl import URL
 
 from asyncpipe.core import descriptors
 from asyncpipe.core.errors import StorageError
+from asyncpipe.core.locations import shown
 from asyncpipe.core.threads import off_loop
-from asyncpipe.storage.config import shown
 from asyncpipe.storage.reply import BLOCK, Transient, described
 
 _CA_FILES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -34,7 +34,6 @@ class _Host:
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),
             auto_decompress=False,
-            read_bufsize=BLOCK,
             max_field_size=_LONGEST_HEADER,
         )
         self.busy = self.idle = 0  # Connections. Servers close some, so `idle` is an upper bound.
@@ -45,6 +44,7 @@ class AiohttpTransport:
     """Made on a thread, and used on the loop."""
 
     def __init__(self) -> None:
+        self.block_size = BLOCK
         self._proxies = urllib.request.getproxies()
         self._hosts: dict[tuple[str, str], _Host] = {}  # The least recently used first.
         self._retired: set[_Host] = set()  # To be closed once their requests have ended.
@@ -55,6 +55,7 @@ class AiohttpTransport:
         self._proxy = functools.lru_cache(256)(functools.partial(_proxy, self._proxies))
 
     async def send(self, url: str, headers: dict[str, str], *, foreign: bool) -> "_Response":
+        block_size = min(BLOCK, self.block_size)
         if self._tls is None and url.startswith("https"):
             async with self._loading:
                 self._tls = self._tls or await off_loop(_trust)
@@ -72,6 +73,7 @@ class AiohttpTransport:
                     allow_redirects=False,
                     proxy=proxy,
                     ssl=self._tls or True,
+                    read_bufsize=block_size,
                 )
             except BaseException:
                 self._leave(host)
@@ -81,7 +83,7 @@ class AiohttpTransport:
                 _check_descriptors()
                 raise StorageError(f"cannot read {shown(url)}: {described(error)}") from None
             raise Transient(described(error)) from None
-        return _Response(response, functools.partial(self._leave, host))
+        return _Response(response, block_size, functools.partial(self._leave, host))
 
     def _enter(self, origin: tuple[str, str]) -> _Host:
         known = self._hosts.pop(origin, None)
@@ -120,9 +122,12 @@ class AiohttpTransport:
 
 
 class _Response:
-    __slots__ = ("_broken", "_on_close", "_response", "headers", "status")
+    __slots__ = ("_block_size", "_broken", "_on_close", "_response", "headers", "status")
 
-    def __init__(self, response: aiohttp.ClientResponse, on_close: Callable[[], None]) -> None:
+    def __init__(
+        self, response: aiohttp.ClientResponse, block_size: int, on_close: Callable[[], None]
+    ) -> None:
+        self._block_size = block_size
         self._on_close: Callable[[], None] | None = on_close
         self._response = response
         self._broken = ""  # Why, once the connection has broken.
@@ -133,13 +138,13 @@ class _Response:
         content = self._response.content
         if not self._broken:
             try:
-                return await content.read(BLOCK)
+                return await content.read(self._block_size)
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
                 self._broken = described(error)
         # While it holds an error, the stream withholds what arrived before the break. Without those
         # bytes, a connection that always breaks early would never make progress.
         content.set_exception(cast(BaseException, None))
-        if block := content.read_nowait(BLOCK):
+        if block := content.read_nowait(self._block_size):
             return block
         raise Transient(self._broken)
 

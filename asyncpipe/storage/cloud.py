@@ -8,7 +8,8 @@ from time import monotonic
 from typing import Any
 
 from asyncpipe.core.errors import ArgumentError, StorageError, require
-from asyncpipe.storage.config import File, Storage, scheme, scrubbed, shown
+from asyncpipe.core.locations import scheme, scrubbed, shown
+from asyncpipe.storage.config import File, Storage
 from asyncpipe.storage.reply import BLOCK, ByteRange, Reply, Stamp, Transient, refusal
 
 CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "az": "az", "abfs": "az", "abfss": "az"}

@@ -7,8 +7,9 @@ from asyncio import sleep
 from asyncpipe.core import descriptors
 from asyncpipe.core.backoff import backoff
 from asyncpipe.core.errors import StorageError
+from asyncpipe.core.locations import shown
 from asyncpipe.core.meter import Meter
-from asyncpipe.storage.config import File, shown
+from asyncpipe.storage.config import File
 from asyncpipe.storage.encoding import Inflated, codings
 from asyncpipe.storage.reply import (
     BadRange,

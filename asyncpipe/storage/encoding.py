@@ -1,9 +1,9 @@
 """Undoes a Content-Encoding that the server applied although none was asked for."""
 
 from asyncpipe.core.errors import FormatError, StorageError
+from asyncpipe.core.locations import shown
 from asyncpipe.core.threads import off_loop
 from asyncpipe.formats.compression import Inflater
-from asyncpipe.storage.config import shown
 from asyncpipe.storage.reply import BLOCK, Reply, Transient
 
 _CODECS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "zlib", "zstd": "zstd"}

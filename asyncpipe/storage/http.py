@@ -11,8 +11,9 @@ from urllib.parse import quote, unquote_to_bytes, urljoin
 
 from asyncpipe.calls.job import is_async
 from asyncpipe.core.errors import StorageError
+from asyncpipe.core.locations import shown
 from asyncpipe.core.threads import off_loop
-from asyncpipe.storage.config import File, checked_headers, shown
+from asyncpipe.storage.config import File, checked_headers
 from asyncpipe.storage.reply import Body, ByteRange, Reply, Stamp, refusal
 
 MOST_REDIRECTS = 10

@@ -9,7 +9,7 @@ from typing import cast
 import httpx
 
 from asyncpipe.core.errors import StorageError
-from asyncpipe.storage.config import shown
+from asyncpipe.core.locations import shown
 from asyncpipe.storage.reply import BLOCK, Transient, described
 
 _sending = contextvars.ContextVar("asyncpipe_sending", default=False)

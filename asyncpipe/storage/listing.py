@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from asyncpipe.core import descriptors
 from asyncpipe.core.errors import ArgumentError, StorageError
+from asyncpipe.core.locations import is_local, is_web, shown
 from asyncpipe.storage import cloud, local
-from asyncpipe.storage.config import File, Storage, is_local, is_web, shown
+from asyncpipe.storage.config import File, Storage
 from asyncpipe.storage.patterns import (
     Size,
     checked_glob,

@@ -11,8 +11,9 @@ from urllib.parse import unquote
 
 from asyncpipe.core import descriptors
 from asyncpipe.core.errors import StorageError
+from asyncpipe.core.locations import digest
 from asyncpipe.core.threads import POOL, off_loop
-from asyncpipe.storage.config import File, Storage, digest
+from asyncpipe.storage.config import File, Storage
 from asyncpipe.storage.reply import BLOCK, Forbidden, NotFound, changed, too_large
 
 Opened = TypeVar("Opened", bound="LocalStream | None")
@@ -107,8 +108,15 @@ class LocalStream:
     """Made on a thread, where it reads its first block, so that a small file costs one hop."""
 
     def __init__(
-        self, name: str, handle: BufferedReader, offset: int, version: str, size: int | None
+        self,
+        name: str,
+        handle: BufferedReader,
+        offset: int,
+        version: str,
+        size: int | None,
+        block_size: int = BLOCK,
     ) -> None:
+        self._block_size = min(BLOCK, block_size)
         self.version = version
         self.size = size
         self._name = name
@@ -129,7 +137,7 @@ class LocalStream:
             self._stream = AsyncBufferedReader(handle, loop=None, executor=POOL)
 
     def _wanted(self) -> int:
-        return BLOCK if self._left is None else min(BLOCK, self._left)
+        return self._block_size if self._left is None else min(self._block_size, self._left)
 
     def _count(self, block: bytes) -> bytes:
         if self._left is None:
@@ -212,14 +220,14 @@ class LocalStream:
         self.close()
 
 
-def open_stream(file: str, offset: int) -> LocalStream:
+def open_stream(file: str, offset: int, block_size: int = BLOCK) -> LocalStream:
     handle = None
     try:
         handle = open_to_read(path_of(file))
         status = os.fstat(handle.fileno())
         # Pipes, and the files under /proc, have content but no size.
         size = status.st_size if stat.S_ISREG(status.st_mode) and status.st_size else None
-        return LocalStream(file, handle, offset, version_of(status), size)
+        return LocalStream(file, handle, offset, version_of(status), size, block_size)
     except OSError as error:
         if handle is not None:
             handle.close()

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, cast
 
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import StateError
+from asyncpipe.core.locations import digest, identity, is_local, shown
 from asyncpipe.core.threads import off_loop
 from asyncpipe.storage import local
 from asyncpipe.storage.cache import Entry, FileCache, Filling, put
-from asyncpipe.storage.config import File, digest, identity, is_local, shown
+from asyncpipe.storage.config import File
 from asyncpipe.storage.download import Download, RangeReader
 from asyncpipe.storage.quota import Quota
 from asyncpipe.storage.ranges import Ranges, is_worth_splitting
@@ -151,7 +152,7 @@ async def _borrowing(quota: Quota, count: int) -> AsyncIterator[None]:
 
 async def _open(context: Context, file: File, offset: int) -> Content:
     if is_local(file):
-        return await local.open_off_loop(local.open_stream, file, offset)
+        return await local.open_off_loop(local.open_stream, file, offset, context.block_size(BLOCK))
     return await _open_remote(context, file, offset)
 
 
@@ -193,7 +194,7 @@ class _BlockByBlock:
             self._rest = await _open_range(self._context, self._download, start, None)
         if self._rest is not None:
             return await self._rest.read()
-        stop = min(start + BLOCK, self.size)
+        stop = min(start + self._context.block_size(BLOCK), self.size)
         block = await _read_range(self._context, self._download, None, start, stop)
         self._position = stop
         return block
@@ -218,7 +219,9 @@ def _note(context: Context, file: File, version: str, expected: str | None) -> N
 
 
 def _download(context: Context, file: File) -> Download:
-    return Download(session_of(context), context.meter, file)
+    session = session_of(context)
+    session.block_size = context.block_size(BLOCK)
+    return Download(session, context.meter, file)
 
 
 def _key(file: File, *part: object) -> str:

@@ -3,7 +3,8 @@
 from typing import NamedTuple, Protocol
 
 from asyncpipe.core.errors import StorageError
-from asyncpipe.storage.config import File, digest, scrubbed, shown
+from asyncpipe.core.locations import digest, scrubbed, shown
+from asyncpipe.storage.config import File
 
 BLOCK = 512 << 10
 

@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 from asyncpipe.core.context import Context
+from asyncpipe.core.locations import is_web
 from asyncpipe.core.threads import off_loop
 from asyncpipe.storage import cloud
 from asyncpipe.storage.cache import FileCache
-from asyncpipe.storage.config import File, Storage, is_web
+from asyncpipe.storage.config import File, Storage
 from asyncpipe.storage.http import Http
 from asyncpipe.storage.quota import Quota
-from asyncpipe.storage.reply import Backend
+from asyncpipe.storage.reply import BLOCK, Backend
 from asyncpipe.storage.watchdog import Watchdog
 
 _MOST_KEPT = 64  # A service may be sent the names of any number of buckets.
@@ -33,6 +34,7 @@ class Session:
     def __init__(self) -> None:
         self.quota = Quota()
         self.extra_connections = 0
+        self.block_size = BLOCK  # For the next request, whose connection buffers two such blocks.
         self._transport: Any = None
         self._http: Http | None = None
         self._backends: dict[Hashable, Backend] = {}
@@ -53,6 +55,7 @@ class Session:
             async with self._loading:
                 self._transport = self._transport or await off_loop(_default_transport)
                 self._http = Http(self._transport)
+        self._transport.block_size = self.block_size
         return self._http
 
     async def _load(self, key: Hashable, make: Callable[[], Backend]) -> Backend:
@@ -87,4 +90,4 @@ class Session:
 
 
 def session_of(context: Context) -> Session:
-    return context.shared.home.keep(Session, Session)
+    return context.shared.run_scope.keep(Session, Session)

@@ -18,6 +18,12 @@ _CORES_FULL = 0.87
 _CHANGED = 1.5  # A rate that moves by this factor belongs to another workload.
 
 
+class Tuning:
+    """What one stage keeps from pass to pass. It also tells that stage from all others."""
+
+    learned = 0  # The concurrency last settled on; only a hint.
+
+
 class Window(NamedTuple):
     """What was measured at one value."""
 

@@ -34,14 +34,14 @@ def test_elements_and_states_are_those_of_the_usual_way(mixed, monkeypatch, cycl
         files, read = ap.list_files(mixed), lambda file: ap.read_jsonl(file, on_error="skip")
         return files.flat_map(read) if cycle == "flat" else files.interleave(read, cycle, 2)
 
-    read, wholes = ReadStream.read_whole, []
+    read, wholes = ReadStream._read_whole, []
     monkeypatch.setattr(lanes, "_SECONDS_IN_ONE_GO", 60)
-    monkeypatch.setattr(ReadStream, "read_whole", lambda *a: wholes.append(read(*a)) or wholes[-1])
+    monkeypatch.setattr(ReadStream, "_read_whole", lambda *a: wholes.append(read(*a)) or wholes[-1])
     pipe = make()
     quick = run_with_states(pipe, epoch=3)
     assert sum(map(bool, wholes)) == 34
     assert_resumes_everywhere(make, every=7)
-    monkeypatch.setattr(ReadStream, "read_whole", lambda *_: None)
+    monkeypatch.setattr(ReadStream, "_read_whole", lambda *_: None)
     assert run_with_states(pipe, epoch=3) == quick
 
 

@@ -256,8 +256,8 @@ def test_a_damaged_cache_is_an_error_once(tmp_path):
     assert list(pipe) == list(range(100))
     path.write_bytes(content[:-9])
     assert list(pipe) == list(range(100))
-    path.write_bytes(content[:-4] + b"\2\0\0\0")
-    with pytest.raises(ap.FormatError, match="format version 2"):
+    path.write_bytes(content[:-4] + b"\3\0\0\0")
+    with pytest.raises(ap.FormatError, match="format version 3"):
         list(pipe)
 
 

@@ -152,7 +152,7 @@ def test_the_state_after_stop_is_exact_or_refused():
         received = 10 + sum(map(len, run))
     assert received < 10**6
     assert next(pipe.iterate(state=run.state_dict()))[0] == received
-    with ap.range(10**6).shuffle(100).iterate() as run:
+    with ap.from_iterable(itertools.count).shuffle(100).iterate() as run:
         next(run)
         run.stop()
         list(run)

@@ -5,7 +5,7 @@ import random
 
 from asyncpipe.core.context import Context, Lineage, Shared
 from asyncpipe.core.meter import Meter
-from asyncpipe.core.scope import Stop
+from asyncpipe.core.stopping import Stop
 from asyncpipe.storage.config import File, Storage
 from asyncpipe.storage.reader import open_file
 

@@ -4,7 +4,8 @@ import httpx
 import pytest
 
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
-from asyncpipe.storage.config import File, Storage, identity, shown
+from asyncpipe.core.locations import identity, shown
+from asyncpipe.storage.config import File, Storage
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError, StateError
-from asyncpipe.sources.files import ListFiles
+from asyncpipe.sources.files import UNREAD, file_versions
 from asyncpipe.storage.reader import file_version
 
 TREE = ["b.txt", "a.txt", "a1.txt", "a[1].txt", "{x,y}.txt", ".hid.txt", "d/e/f.txt", "[v]/g.txt"]
@@ -135,6 +135,6 @@ def test_a_state_outlives_a_signature_and_does_not_hold_it(server):
 async def test_versions(context, server):
     files = [ap.File(name) for name in (server.put("/a", b"a"), "a.txt", server.put("/b", b"b"))]
     expected = [await file_version(context, file) for file in files]
-    assert await ListFiles(files).versions(context) == expected
-    with pytest.raises(FileNotFoundError):
-        await ListFiles(server.url + "/{a..z}").versions(context)
+    assert await file_versions(context, files) == expected
+    missing = [ap.File(server.url + "/z"), ap.File("missing.txt")]
+    assert await file_versions(context, missing) == [UNREAD] * 2

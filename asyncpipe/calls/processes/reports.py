@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from asyncpipe.calls.job import Failure, Job
 from asyncpipe.calls.processes.failures import RemoteError, explain
 from asyncpipe.calls.processes.pickling import Untransferable
+from asyncpipe.elements.reuse import Guard
 
 T = TypeVar("T")
 
@@ -18,9 +19,12 @@ class JobReport(NamedTuple):
     cpu_seconds: float
 
 
-def stand_in(fn: Callable[[Any], Any], items: list[Any], budget: float, tolerant: bool) -> Job:
+def stand_in(
+    fn: Callable[[Any], Any], items: list[Any], budget: float, tolerant: bool, guard: Guard
+) -> Job:
     """The worker's copy of a job."""
-    return Job(fn, items, lambda job: None, budget=budget, tolerant=tolerant)
+    needed = guard if len(items) > 1 else None  # One result is sent before the next call.
+    return Job(fn, items, lambda job: None, budget=budget, tolerant=tolerant, guard=needed)
 
 
 def report_of(job: Job, start: int = 0) -> JobReport:

@@ -18,7 +18,7 @@ from asyncpipe.calls.processes.worker import Session
 from asyncpipe.calls.runners import ThreadRunner
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import WorkerError
-from asyncpipe.core.node import Node
+from asyncpipe.tuning.controller import Tuning
 
 logger = logging.getLogger("asyncpipe")
 
@@ -27,7 +27,7 @@ class ProcessRunner(ThreadRunner):
     placement = "process"
     job_seconds = 0.01
 
-    def __init__(self, context: Context, owner: Node) -> None:
+    def __init__(self, context: Context, owner: Tuning) -> None:
         super().__init__()
         self._name = context.meter.name
         self._shipper = Shipper(owner)

@@ -14,10 +14,10 @@ import numpy as np
 from asyncpipe.calls.processes.failures import explain
 from asyncpipe.calls.processes.mapped_files import Unreachable
 from asyncpipe.calls.processes.pickling import Pickler, Untransferable, loads
-from asyncpipe.core.node import Node
+from asyncpipe.tuning.controller import Tuning
 
 _ADVICE = "Open files, connections and locks inside the function, on its first call"
-_names: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
+_names: weakref.WeakKeyDictionary[Tuning, str] = weakref.WeakKeyDictionary()
 
 
 class Shipper:
@@ -27,7 +27,7 @@ class Shipper:
     same stage: an equal function of another must not inherit what this one has remembered.
     """
 
-    def __init__(self, owner: Node) -> None:
+    def __init__(self, owner: Tuning) -> None:
         # Random, since a cluster's workers serve other programs too.
         self._name = _names.setdefault(owner, os.urandom(8).hex())
         self.run = object()  # Stands for this run without keeping its function alive.

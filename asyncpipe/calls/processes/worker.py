@@ -23,6 +23,7 @@ from asyncpipe.calls.processes.channel import Channel, Disconnected, Kind
 from asyncpipe.calls.processes.failures import RemoteError
 from asyncpipe.calls.processes.pickling import Pickler, Untransferable
 from asyncpipe.calls.processes.reports import report_of, stand_in, transmit
+from asyncpipe.elements.reuse import Guard
 
 _WATCH_SECONDS = 0.025
 _ORPHAN_SECONDS = 0.5
@@ -42,6 +43,7 @@ class Session:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.fn: Any = None
+        self._guard = Guard()
         self._born = time.time()
         self._environment = dict(os.environ)
         self._job: Job | None = None
@@ -87,7 +89,7 @@ class Session:
         return False
 
     def load(self, data: bytes) -> None:
-        self.fn = None
+        self.fn, self._guard = None, Guard()
         importlib.invalidate_caches()
         self.fn = shipment.unpack(data)
         # A module that seeds a generator as it is imported has done so in every worker alike.
@@ -103,7 +105,7 @@ class Session:
         if outbox and self.channel.sent_arrays:
             fn = _Storing(fn, outbox, len(items) if stack else 0)
         self._reported = 0
-        job = self._job = stand_in(fn, items, budget, tolerant)
+        job = self._job = stand_in(fn, items, budget, tolerant, self._guard)
         if not self._active.is_set():
             self._active.set()
         job.run()

@@ -1,0 +1,95 @@
+"""What a stage declares when it calls a function for each element."""
+
+import functools
+from collections.abc import Callable
+from types import CoroutineType
+from typing import Any
+
+from asyncpipe.calls.job import is_async
+from asyncpipe.calls.ledgers import reshard_through
+from asyncpipe.calls.options import Calls
+from asyncpipe.calls.stream import Function, call_each
+from asyncpipe.core.chunk import State, Stream
+from asyncpipe.core.context import Context
+from asyncpipe.core.node import Node
+from asyncpipe.core.traits import Needs
+from asyncpipe.elements.columns import unwrapped
+
+
+def function_name(fn: Callable[..., Any]) -> str:
+    fn = unwrapped(fn)
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__)).replace("<lambda>", "lambda")
+
+
+class Calling(Node):
+    """Declares what follows from `map`'s options. Its `run` returns `self.call_each(...)`."""
+
+    servable = True
+    one_for_one = True  # Each element gives one, unless its call fails.
+    calls: Calls
+    only_calls = True  # It does nothing but call the user's function.
+
+    def __init__(self, source: Node, fn: Callable[..., Any], calls: Calls, **settings: Any) -> None:
+        super().__init__(source, **settings)
+        self.fn, self.calls, self.content = fn, calls, (fn,)
+        self.is_async = is_async(unwrapped(fn))
+        calls.check_fits(is_async=self.is_async, on_device=source.traits.device is not None)
+        self.name = calls.name or f"{self.kind}({function_name(fn)})"
+        self.length = source.length if self.one_for_one and calls.on_error == "raise" else None
+        self.bounded = calls.buffer_size is not None
+        self.reshards = self.one_for_one and calls.ordered
+        self.declare(makes_calls=True)
+        if calls.works_ahead:
+            self.declare_buffer()
+        if not calls.ordered:
+            self.declare_replay()
+            self.settings["ordered"] = False
+            self.declare(unordered=f"{self.name} has ordered=False")
+        self.declare_on_error(calls.on_error)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether any one thread may do its work, element by element."""
+        return self.only_calls and self.calls.is_plain and not self.is_async
+
+    @property
+    def stacks(self) -> bool:
+        """Whether its results arrive side by side, for the batch that follows."""
+        return self.one_for_one and self.calls.stacks and bool(self.needs.batch_size)
+
+    def call_each(self, context: Context, state: State, fn: Any, **how: Any) -> Stream:
+        """`how` are the further fields of a `Function`."""
+        batch_size = self.needs.batch_size if self.stacks else 0
+        usual = {"is_async": self.is_async, "device": self.source.traits.device}
+        function = Function(fn, batch_size=batch_size, fusion=self.fusion, **usual | how)
+        return call_each(context, self.source.open_ahead, state, function, self.calls)
+
+    def needs_of_input(self, needs: Needs) -> Needs:
+        calls = self.calls
+        is_exact = self.one_for_one and calls.on_error == "raise" and calls.ordered
+        most = needs.most if is_exact else None
+        if calls.works_ahead:
+            return Needs(most_ahead=calls.buffer_size or calls.concurrency, most=most)
+        return needs.passed_on()._replace(most=most)
+
+    def reshard(self, states: list[State], dealt: int) -> tuple[int, State]:
+        return reshard_through(self.source, states, dealt)
+
+
+def keyed(
+    context: Context, state: State, source: Node, fn: Callable[[Any], Any], *, served: bool = False
+) -> Stream:
+    """`(fn(element), element)` for each element."""
+
+    def with_key(element: Any) -> Any:
+        key = fn(element)
+        return _later(key, element) if type(key) is CoroutineType else (key, element)
+
+    function = Function(with_key, is_guarded=False, device=source.traits.device)
+    return call_each(context, source.open_ahead, state, function, Calls(served=served))
+
+
+async def _later(key: Any, element: Any) -> tuple[Any, Any]:
+    return await key, element

@@ -1,0 +1,183 @@
+"""Lanes merged in tf.data's order, which timing does not change."""
+
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from asyncpipe.core import blocks
+from asyncpipe.core.blocks import Block
+from asyncpipe.core.chunk import After, Chunk, State, Stream, join
+from asyncpipe.core.context import Context, Input
+from asyncpipe.core.history import Finished, without_note
+from asyncpipe.core.node import Node
+from asyncpipe.core.replay import Replay, bookmark
+from asyncpipe.core.spans import Mark
+from asyncpipe.lanes.pool import Interleaving, LanePool, OpenLane
+
+_ENOUGH_FOR_A_CHUNK = 4096
+_WHOLE = 1 << 62
+
+
+class _State(NamedTuple):
+    bookmark: State  # From the oldest open lane.
+    slots: list[Any]  # For each, None or its lane's position in the input and its state.
+    slot: int = 0  # The one that gave the last element.
+    used: int = 0  # How much of its block that has given.
+
+
+async def interleave(
+    context: Context, node: Node, source: Input, state: State, how: Interleaving
+) -> Stream:
+    """`source` gives what the lanes are opened from."""
+    state, history = without_note(state)
+    saved = _State(*state) if state else _State(None, [None] * how.cycle_length)
+    replay = Replay(context, source, saved.bookmark, ahead=True)
+    lanes = LanePool(context, node, how, replay, saved.slots, Finished(history))
+    cycle = _Cycle(lanes, await lanes.restored(), saved.slot, saved.used, how.block_length)
+    step = cycle.step if how.ordered else cycle.step_any
+    while True:
+        chunks: list[Chunk] = []
+        count, error = 0, None
+        try:
+            while count < _ENOUGH_FOR_A_CHUNK and (chunk := step()) is not None:
+                chunks.append(chunk)
+                count += len(chunk.items)
+        except BaseException as caught:
+            error = caught
+        if chunks:
+            yield join(chunks)
+            del chunks, chunk
+        if error is not None:
+            raise error
+        if not count:
+            if cycle.finished:
+                return
+            await lanes.wait()
+
+
+class _Cycle:
+    """Takes from the slots in turn, as tf.data does, but as many rounds at once as are ready."""
+
+    def __init__(
+        self, lanes: LanePool, slots: list[OpenLane | None], slot: int, used: int, block: int
+    ) -> None:
+        self._lanes, self._slots, self._block = lanes, slots, block
+        self._slot, self._used = slot, used
+
+    @property
+    def finished(self) -> bool:
+        return self._lanes.drained and not any(self._slots)
+
+    def step(self) -> Chunk | None:
+        """The next elements, or None if that takes waiting or there are none."""
+        slots, lanes = self._slots, self._lanes
+        while True:
+            if self._used < self._block:
+                lane = slots[self._slot] = slots[self._slot] or lanes.admit()
+                if lane is not None:
+                    more = bool(lane.available) or lanes.refill(lane)
+                    if more and len(slots) == 1:
+                        return self._take_all(lane)
+                    if more is not False:
+                        return self._take_rounds() if more else None
+                    slots[self._slot] = None
+                elif not lanes.exhausted or not any(slots):
+                    return None
+            self._slot, self._used = (self._slot + 1) % len(slots), 0
+
+    def step_any(self) -> Chunk | None:
+        """All that the next lane with anything ready has."""
+        slots, idle = self._slots, 0
+        while idle < len(slots):
+            index = self._slot = (self._slot + 1) % len(slots)
+            # The input's error waits until the open lanes are done.
+            if slots[index] is None and (self._lanes.upcoming or not any(slots)):
+                slots[index] = self._lanes.admit()
+            lane = slots[index]
+            more = lane and (bool(lane.available) or self._lanes.refill(lane))
+            if lane and more:
+                after = self._after([index], _WHOLE, 0)
+                return Chunk(lane.take(lane.available), after)
+            idle += 1
+            if more is False:
+                slots[index], idle = None, 0
+        return None
+
+    def _take_all(self, only: OpenLane) -> Chunk:
+        after, count = self._after([0], self._block, self._used), only.available
+        self._used = (self._used + count - 1) % self._block + 1
+        return Chunk(only.take(count), after)
+
+    def _take_rounds(self) -> Chunk:
+        slots, block, used = self._slots, self._block, self._used
+        order = [*range(self._slot, len(slots)), *range(self._slot)]
+        if self._lanes.drained:  # No lane will come for an empty slot, so it has no turn.
+            order = [index for index in order if slots[index] is not None]
+        # Counted from the start of the current block, `end` is the first turn that cannot be taken.
+        end = _WHOLE
+        for rank, index in enumerate(order):
+            lane = slots[index]
+            rounds, extra = divmod((lane.available if lane else 0) + (0 if rank else used), block)
+            end = min(end, (rounds * len(order) + rank) * block + extra)
+        after = self._after(order, block, used)
+        counts = _shares(end, len(order), block, used)
+        parts = [
+            lane.take(n) for i, n in zip(order, counts, strict=True) if n and (lane := slots[i])
+        ]
+        last, self._used = divmod(end - 1, block)
+        self._slot, self._used = order[last % len(order)], self._used + 1
+        return Chunk(_weave(parts, block, used), after)
+
+    def _after(self, order: list[int], block: int, used: int) -> After:
+        lanes = [(lane.mark, lane.at, lane.offset) if lane else None for lane in self._slots]
+        after = partial(_state, lanes, self._lanes.newest, order, block, used)
+        return self._lanes.finished.mark(after)
+
+
+def _shares(turns: int, lanes: int, block: int, used: int) -> list[int]:
+    """How many elements each lane gives in the first `turns`, of which `used` were taken before."""
+    rounds, rest = divmod(turns, lanes * block)
+    counts = [rounds * block + max(0, min(block, rest - rank * block)) for rank in range(lanes)]
+    counts[0] -= used
+    return counts
+
+
+def _weave(parts: list[Block], block: int, used: int) -> Block:
+    if len(parts) == 1:
+        return parts[0]
+    if all(isinstance(part, list) for part in parts):
+        return _weave_lists(parts, block, used)
+    places = [list(range(*ends)) for ends in pairwise(accumulate(map(len, parts), initial=0))]
+    return blocks.take(blocks.concat(parts), _weave_lists(places, block, used))
+
+
+def _weave_lists(parts: list[list[Any]], block: int, used: int) -> list[Any]:
+    if block == 1:
+        woven = [None] * sum(map(len, parts))
+        for rank, part in enumerate(parts):
+            woven[rank :: len(parts)] = part
+        return woven
+    woven = []
+    for start in range(0, len(parts[0]) + used, block):
+        woven += parts[0][max(0, start - used) : start - used + block]
+        for part in parts[1:]:
+            woven += part[start : start + block]
+    return woven
+
+
+def _state(
+    lanes: list[tuple[Mark, After, int] | None],
+    newest: Mark,
+    order: list[int],
+    block: int,
+    used: int,
+    index: int,
+) -> State:
+    given = dict(zip(order, _shares(used + index + 1, len(order), block, used), strict=True))
+    slots = [
+        lane and [lane[0].position, lane[1](lane[2] + given.get(slot, 0))]
+        for slot, lane in enumerate(lanes)
+    ]
+    oldest = min((lane[0] for lane in lanes if lane), key=lambda mark: mark.position)
+    turn, within = divmod(used + index, block)
+    return _State(bookmark(oldest, newest), slots, order[turn % len(order)], within + 1)

@@ -1,0 +1,134 @@
+"""The thread's part of `flat_map`: its function over many inputs, and their plain lanes."""
+
+import inspect
+from bisect import bisect_right
+from collections.abc import AsyncIterable, Callable, Generator, Iterable
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+from asyncpipe.calls.iterables import traits_of
+from asyncpipe.calls.iterators import is_container
+from asyncpipe.core.chunk import After, State
+from asyncpipe.core.context import Context
+from asyncpipe.core.history import Finished
+from asyncpipe.core.replay import around
+from asyncpipe.core.stopping import Stop
+from asyncpipe.core.tree import table_problem
+from asyncpipe.elements import snapshots
+from asyncpipe.elements.reuse import Guard
+from asyncpipe.lanes.opening import Whole, admit, is_in_memory, not_a_lane, read_if_small
+
+
+class FlatState(NamedTuple):
+    bookmark: State = None  # Around the current input.
+    lane: State = None
+
+
+class Positions:
+    """Where the outputs of consecutive inputs stand. It only grows, and holds no elements."""
+
+    def __init__(self, at: After, first: int, finished: Finished) -> None:
+        self.at, self.first = at, first
+        self.starts: list[int] = []  # How many outputs came before those of each input.
+        self.afters: dict[int, After] = {}  # Of the lanes whose state is more than a count.
+        self._changes, self._finished = [0], [finished]  # What is finished, from which lane on.
+
+    @property
+    def newest(self) -> int:
+        """The position of the last input that was begun."""
+        return self.first + max(0, len(self.starts) - 1)
+
+    @property
+    def finished(self) -> Finished:
+        return self._finished[-1]
+
+    def finish(self, after: After, index: int) -> None:
+        self._finished.append(self.finished.including(after, index))
+        self._changes.append(len(self.starts))
+
+    def state(self, given: int, index: int) -> State:
+        lane = bisect_right(self.starts, given + index) - 1
+        return self._marked(lane, self.afters.get(lane), given + index - self.starts[lane])
+
+    def in_newest(self, lane: int, after: After, index: int) -> State:
+        return self._marked(lane, after, index)
+
+    def _marked(self, lane: int, after: After | None, index: int) -> State:
+        state = FlatState(around(self.at, self.first + lane), after(index) if after else index + 1)
+        return self._finished[bisect_right(self._changes, lane) - 1].mark(lambda _: state)(0)
+
+
+class _ResultGuard(Guard):
+    """For what the function returns, as opposed to the elements of that."""
+
+
+class Expansion:
+    """Gives the elements of one lane after another, and halts at one that it leaves to the loop."""
+
+    def __init__(self, context: Context, fn: Callable[[Any], Any], positions: Positions) -> None:
+        self._context, self._fn, self._positions = context, fn, positions
+        self._guard = context.learned(_ResultGuard)
+        self.left_over: list[Any] = []
+
+    def elements(
+        self, items: list[Any], stop: Stop, *, is_resumed: bool, reads_iterators: bool
+    ) -> Generator[Any, None, None]:
+        fn, guard, positions, count = self._fn, self._guard, self._positions, 0
+        starts = positions.starts
+        for item in items:
+            if stop.requested:
+                stop.check()
+            starts.append(count)
+            lane = self._guarded_call(item) if guard.checks_all else fn(item)
+            if not is_resumed and (type(lane) is list or is_in_memory(lane)):
+                count += len(lane)
+                yield from lane
+                continue
+            if type(lane) is not GeneratorType and not is_resumed:
+                lane = self._prepared(lane)
+            if is_resumed or _needs_loop(lane) or not (reads_iterators or is_container(lane)):
+                self.left_over.append(lane)
+                return
+            try:
+                for element in lane:
+                    count += 1
+                    yield element
+            finally:
+                if type(lane) is GeneratorType:
+                    lane.close()
+
+    def _guarded_call(self, item: Any) -> Any:
+        box = [self._fn(item)]
+        # A list that is kept is no danger, since its elements are taken before the next call.
+        is_kept = type(box[0]) is list and snapshots.is_borrowed(box)
+        return box[0] if is_kept else self._guard.after_call(box, item, None)
+
+    def _prepared(self, lane: Any) -> Any:
+        """A small file as its records. Notes the state of a lane if that is more than a count."""
+        context, positions = self._context, self._positions
+        after: After | None
+        if type(lane := read_if_small(lane, context)) is Whole:
+            lane, after, _ = lane.opened(context)
+        elif not isinstance(lane, set | frozenset) or not (
+            after := admit(context, traits_of(lane))
+        ):
+            return lane
+        positions.afters[len(positions.starts) - 1] = after
+        if context.lineage.replayed and len(lane):
+            positions.finish(after, len(lane) - 1)
+        return lane
+
+
+def _needs_loop(lane: Any) -> bool:
+    if type(lane) is GeneratorType:
+        return False
+    if isinstance(lane, AsyncIterable) or inspect.isawaitable(lane):
+        return True
+    if not isinstance(lane, Iterable) or table_problem(lane):
+        raise not_a_lane(lane)
+    return False
+
+
+def is_iterator_lane(lane: Any) -> bool:
+    """Whether it is read on the thread, and may be live."""
+    return not (is_container(lane) or _needs_loop(lane))

@@ -1,0 +1,32 @@
+"""`from_iterable` over a sequence."""
+
+from collections.abc import Sequence
+from functools import partial
+from operator import getitem
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.calls.around import around_calls
+from asyncpipe.calls.iterators import Lookups
+from asyncpipe.core.context import Context
+from asyncpipe.core.indexed import Index, Indexed, Order, at_once
+
+
+class FromSequence(Indexed):
+    kind = "from_iterable"
+
+    def __init__(self, data: Sequence[Any], read_ahead: bool | None) -> None:
+        super().__init__()
+        self._data, self.content, self.length = data, (data,), len(data)
+        # Any other __getitem__ is the user's code, and may read files.
+        self._is_plain = type(data) in (list, tuple, range, str, bytes, np.ndarray)
+        self.declare(on_demand=read_ahead is False, makes_calls=not self._is_plain)
+
+    async def index(self, context: Context) -> Index:
+        data = self._data
+        order = Order(len(data), tag=len(data))
+        if self._is_plain:
+            return Index(order, at_once(lambda at: [data[index] for index in at.tolist()]))
+        thread, look_up = Lookups(context, around_calls(context)), partial(getitem, data)
+        return Index(order, lambda at: thread.first_few(look_up, at.tolist()))

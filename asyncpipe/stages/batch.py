@@ -1,0 +1,176 @@
+"""Every kind of batch: a rule forms groups, and a stream of calls collates them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from asyncpipe.calls.around import around_calls
+from asyncpipe.calls.job import is_async
+from asyncpipe.calls.ledgers import reshard_through
+from asyncpipe.calls.node import keyed
+from asyncpipe.calls.options import Calls
+from asyncpipe.calls.runners import LightOrThreadRunner
+from asyncpipe.calls.stream import Function, call_each
+from asyncpipe.core import blocks, checks, machine
+from asyncpipe.core.arrays import ArrayPool
+from asyncpipe.core.blocks import Block
+from asyncpipe.core.chunk import State, Stream
+from asyncpipe.core.context import Context, Input
+from asyncpipe.core.memory import weigh
+from asyncpipe.core.node import ENDLESS, Node, describe
+from asyncpipe.core.traits import Needs
+from asyncpipe.elements import collating
+from asyncpipe.elements.collating import Allocate
+from asyncpipe.elements.grouping import ByCost, ByLength, BySize
+from asyncpipe.elements.groups import Grouping, groups
+from asyncpipe.elements.padding import Padding
+
+Collate = Callable[[list[Any]], Any]
+
+LIGHT_BYTES = 1 << 18  # Copying this much takes about as long as a hop to a thread.
+_MOST_COPY_THREADS = 8
+
+
+class Batch(Node):
+    """`collate` is the user's function, a `Padding`, or None for the default.
+
+    With `key`, the rule sees `(key(element), element)` pairs.
+    """
+
+    calls: Calls
+    in_place = False  # Set by the planner if the rows arrive side by side, in memory of their own.
+
+    def __init__(
+        self,
+        kind: str,
+        source: Node,
+        grouping: Grouping,
+        collate: Any,
+        key: Callable[[Any], Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        self.kind = kind
+        super().__init__(source, **settings)
+        checks.flag("drop_remainder", grouping.drop_remainder)
+        self.grouping, self.key, self.content = grouping, key, (collate, key)
+        self.collate: Any = collate if collate is None else checks.function("collate", collate)
+        self.size: int = settings.get("size", 0)
+        self.is_ours = collate is None or isinstance(collate, Padding)
+        self.servable, self.reshards = not grouping.drop_remainder, bool(self.size)
+        if key is not None or not (self.is_ours or collate is list):
+            self.declare(makes_calls=True)
+        if grouping.reorders:
+            self.declare_replay()
+        if grouping.timeout is not None:
+            checks.number("timeout", grouping.timeout, zero=True)
+            # Reading ahead would send a batch off before it had to go.
+            self.declare(unordered="a batch has a timeout", on_demand=True)
+        self.calls = Calls(
+            concurrency=min(machine.cores(), _MOST_COPY_THREADS) if self.is_ours else 1
+        )
+        if source.length == ENDLESS:
+            self.length = ENDLESS
+        elif self.size and source.length is not None and grouping.timeout is None:
+            rest = 0 if grouping.drop_remainder else self.size - 1
+            self.length = (source.length + rest) // self.size
+
+    def run(self, context: Context, state: State) -> Stream:
+        return self.collated(context, self._groups, state, self.collator(context))
+
+    def elements(self, context: Context, state: State) -> Stream:
+        if self.key is None:
+            return context.open_ahead(self.source, state)
+        return keyed(context, state, self.source, self.key, served=self.calls.served)
+
+    def _groups(self, context: Context, state: State) -> Stream:
+        return groups(context, self.elements, state, self.grouping, is_last=self.needs.last)
+
+    def allocator(self, context: Context) -> Allocate:
+        if self.needs.allocator is not None:
+            return self.needs.allocator(context)
+        return context.run_scope.keep(self.calls.tuning, ArrayPool).empty
+
+    def collator(self, context: Context) -> Collate:
+        collate: Collate = self.collate
+        if not self.is_ours:
+            return collate
+        default = collating.collate_in_place if self.in_place else collating.collate
+        return partial(self.collate or default, self.allocator(context))
+
+    def collated(
+        self,
+        context: Context,
+        source: Input,
+        state: State,
+        collate: Callable[[Any], Any],
+        is_light: Callable[[Any], bool] | None = None,
+    ) -> Stream:
+        """`is_light` is given by a source whose groups are no blocks of elements."""
+        is_ours, device = self.is_ours or self.collate is list, self.traits.device
+        if is_light is None:
+            collate = partial(_without_keys if self.key else _of_rows, collate)
+        runner = partial(LightOrThreadRunner, is_light or _is_light, around_calls(context, device))
+        function = Function(
+            collate, is_async(self.collate), is_ours=is_ours, is_cheap=is_ours,
+            runner=runner if is_ours else None, device=device,
+        )  # fmt: skip
+        return call_each(context, source, state, function, self.calls)
+
+    def needs_of_input(self, needs: Needs) -> Needs:
+        if not self.size or self.grouping.timeout is not None:
+            return Needs()
+        ahead, most = (count and count * self.size for count in (needs.most_ahead, needs.most))
+        stacks = self.collate is None and needs.allocator is None
+        return Needs(most_ahead=ahead, most=most, batch_size=self.size if stacks else 0)
+
+    def describe(self, needs: Needs = Node.needs) -> str:
+        """A run may resume with another size for its last batch stage."""
+        settings = {k: v for k, v in self.settings.items() if not (k == "size" and needs.last)}
+        return describe(self.kind, settings)
+
+    def reshard(self, states: list[State], dealt: int) -> tuple[int, State]:
+        return reshard_through(self.source, states, dealt)
+
+
+def by_size(
+    kind: str, source: Node, size: int, drop: bool, collate: Any, timeout: float | None
+) -> Batch:
+    grouping = Grouping(partial(BySize, size), drop, timeout)
+    return Batch(kind, source, grouping, collate, size=size, drop_remainder=drop)
+
+
+def by_length(
+    source: Node,
+    length_fn: Callable[[Any], int],
+    boundaries: list[int],
+    sizes: list[int],
+    drop: bool,
+    collate: Any,
+    timeout: float | None,
+) -> Batch:
+    grouping = Grouping(partial(ByLength, boundaries, sizes), drop, timeout, reorders=True)
+    settings = {"boundaries": boundaries, "batch_sizes": sizes, "drop_remainder": drop}
+    return Batch("bucket_by_length", source, grouping, collate, length_fn, **settings)
+
+
+def by_cost(
+    source: Node,
+    cost_fn: Callable[[Any], float],
+    budget: float,
+    collate: Any,
+    timeout: float | None,
+) -> Batch:
+    grouping = Grouping(partial(ByCost, budget), timeout=timeout)
+    return Batch("batch_by_cost", source, grouping, collate, cost_fn, budget=budget)
+
+
+def _is_light(group: Block) -> bool:
+    return len(group) * weigh(group[0]) < LIGHT_BYTES
+
+
+def _of_rows(collate: Collate, group: Block) -> Any:
+    return collate(group if type(group) is list else blocks.rows(group))
+
+
+def _without_keys(collate: Collate, pairs: list[tuple[Any, Any]]) -> Any:
+    return collate([element for _, element in pairs])

@@ -1,0 +1,45 @@
+"""`repeat`: several passes as one."""
+
+from contextlib import aclosing
+
+from asyncpipe.core.chunk import State, Stream
+from asyncpipe.core.context import Context
+from asyncpipe.core.errors import ArgumentError
+from asyncpipe.core.node import ENDLESS, Node
+from asyncpipe.core.succession import Succession
+from asyncpipe.core.traits import Needs
+
+
+class Repeat(Node):
+    kind = "repeat"
+
+    def __init__(self, source: Node, count: int | None) -> None:
+        if source.traits.live and count not in (0, 1):
+            raise ArgumentError(
+                "a live source has no second pass to repeat: give from_iterable a list or a "
+                "generator function, or put cache() before repeat()"
+            )
+        super().__init__(source, count=count)
+        self._rounds = ENDLESS if count is None else count
+        if 0 in (source.length, count):
+            self.length = 0
+        elif source.length is not None:
+            self.length = source.length * self._rounds
+        elif count is None:
+            self.length = ENDLESS
+        ignores = self.traits.ignores_epoch or self.traits.needs_epoch
+        self.declare(varies="", needs_epoch="", ignores_epoch=ignores, reshuffled=False)
+        self.declare(repeats=True)
+
+    async def run(self, context: Context, state: State) -> Stream:
+        rounds, lineage = Succession(state), context.lineage
+        in_all = self._rounds * (lineage.rounds or 1)
+        while rounds.number < self._rounds and not (rounds.was_empty and self._rounds == ENDLESS):
+            inner = context.descend(path=(*lineage.path, rounds.number), rounds=in_all)
+            async with aclosing(rounds.read_next(inner, self.source, 0)) as stream:
+                async for chunk in stream:
+                    yield chunk
+                    del chunk
+
+    def needs_of_input(self, needs: Needs) -> Needs:
+        return needs.passed_on()

@@ -1,0 +1,59 @@
+"""`unbatch`: the elements of each batch."""
+
+from bisect import bisect_right
+from functools import partial
+from typing import Any, NamedTuple
+
+from asyncpipe.core import faults
+from asyncpipe.core.chunk import After, Chunk, State, Stream
+from asyncpipe.core.context import Context
+from asyncpipe.core.node import Node
+from asyncpipe.core.pace import MOST_ELEMENTS
+from asyncpipe.core.replay import Replay, around
+from asyncpipe.core.traits import Needs
+from asyncpipe.elements.splitting import split
+
+
+class _State(NamedTuple):
+    bookmark: State = None  # Around the current batch.
+    given: int = 0  # Of its rows.
+
+
+class Unbatch(Node):
+    kind = "unbatch"
+    servable = True
+
+    def __init__(self, source: Node) -> None:
+        super().__init__(source)
+        self.declare_replay()
+
+    async def run(self, context: Context, state: State) -> Stream:
+        saved, skip = _State(*state or ())
+        async for span in Replay(context, self.source, saved).spans:
+            first = span.start
+            starts: list[int] = []
+            items: list[Any] = []
+            for position, batch in enumerate(span.rows, span.start):
+                try:
+                    rows = split(batch)
+                except Exception as error:
+                    if items:
+                        yield Chunk(items, partial(_state, span.at, first, starts))
+                    raise faults.locate(error, context, f"at element {position}")  # noqa: B904
+                starts.append(len(items) - skip)
+                items += rows[skip:] if skip else rows
+                skip = 0
+                if len(items) >= MOST_ELEMENTS:
+                    yield Chunk(items, partial(_state, span.at, first, starts))
+                    first, starts, items = position + 1, [], []
+            if items:
+                yield Chunk(items, partial(_state, span.at, first, starts))
+
+    def needs_of_input(self, needs: Needs) -> Needs:
+        return needs.passed_on()
+
+
+def _state(at: After, first: int, starts: list[int], index: int) -> State:
+    """`starts[k]` rows came before those of input `first + k`."""
+    batch = bisect_right(starts, index) - 1
+    return _State(around(at, first + batch), index - starts[batch] + 1)

@@ -1,0 +1,52 @@
+"""`zip`: tuples of one element from each pipeline."""
+
+from functools import partial
+
+from asyncpipe.core import blocks
+from asyncpipe.core.chunk import After, Chunk, State, Stream
+from asyncpipe.core.context import Context
+from asyncpipe.core.cursor import InputCursor
+from asyncpipe.core.node import Node, known_lengths
+from asyncpipe.core.stopping import Stop
+from asyncpipe.core.traits import Needs
+
+
+class Zip(Node):
+    kind = "zip"
+
+    def __init__(self, *sources: Node) -> None:
+        super().__init__(*sources, inputs=len(sources))
+        self.length = min(lengths) if (lengths := known_lengths(sources)) else None
+
+    async def run(self, context: Context, state: State) -> Stream:
+        # No message may be taken and then find no partner: stop() spares the inputs that are less
+        # likely to be live, and those whose end is known are asked first.
+        spared, cursors = context.replace(stop=Stop()), []
+        for slot, source in enumerate(self.inputs):
+            stops = _liveness(source) == _liveness(self)
+            cursors.append(
+                InputCursor(context if stops else spared, source, state and state[slot], slot)
+            )
+        order = list(range(len(cursors)))
+        if self.traits.may_be_live:
+            order.sort(key=lambda slot: self.inputs[slot].length is None)
+        while True:
+            for slot in order:
+                if not await cursors[slot].refill():
+                    return
+            count = min(cursor.available for cursor in cursors)
+            after = partial(_state, [(cursor.at, cursor.offset) for cursor in cursors])
+            columns = [blocks.rows(cursor.take(count)) for cursor in cursors]
+            yield Chunk(list(zip(*columns, strict=True)), after)
+            del columns
+
+    def needs_of_input(self, needs: Needs) -> Needs:
+        return Needs(most_ahead=needs.most_ahead, most=needs.most)
+
+
+def _liveness(node: Node) -> tuple[bool, bool]:
+    return node.traits.live, node.traits.may_be_live
+
+
+def _state(places: list[tuple[After, int]], index: int) -> State:
+    return [at(offset + index + 1) for at, offset in places]
