@@ -70,6 +70,7 @@ def test_stages_that_only_move_elements_make_no_rows(monkeypatch):
         lambda p: p.map(abs),
         lambda p: p.enumerate().map(max),
         lambda p: p.repeat(1),
+        lambda p: p.window(1).unbatch(),
         lambda p: p.shard(1, 0, remainder="drop"),
         lambda p: p.batch(1, collate=list).unbatch(),
         lambda p: p.shuffle(2).flat_map(lambda x: [x]),

@@ -146,16 +146,17 @@ class AsyncReader:
             self._arrived.wake()
 
     async def _use_credit(self) -> None:
-        gathered, guard, step = self._gathered, self._guard, self._source.__anext__
-        checks, deadline = self._held or self._credit > 1, perf_counter() + _MOST_SECONDS
-        for _ in range(self._credit):
-            before = guard.before_call() if checks else None
-            box = await step()
+        gathered, guard, left = self._gathered, self._guard, self._credit
+        checks, deadline = self._held or left > 1, perf_counter() + _MOST_SECONDS
+        before = guard.before_call() if checks else None
+        async for box in self._source:
             if not gathered:
                 self._arrived.wake()
-            gathered.append(guard.after_call(box, None, before) if checks else box[0])
-            box.clear()
-            checks = checks and guard.checks_all
-            if perf_counter() > deadline:
-                break
-        self._credit = 0
+            if checks:
+                box[0], checks = guard.after_call(box, None, before), guard.checks_all
+            gathered.append(box.pop())
+            left -= 1
+            if not left or perf_counter() > deadline:
+                self._credit = 0
+                return
+        raise StopAsyncIteration

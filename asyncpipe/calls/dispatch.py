@@ -86,6 +86,7 @@ class Dispatcher:
         self._tuner: Tuner | None = None
         self._guard = guard
         self._learned = context.learned(_Learned)
+        self._first_limit = self._learned.concurrency or (tuned.learned if tuned else 0)
         self.is_halted = False
         self._placement = ""
         self._buffer_size = buffer_size
@@ -281,9 +282,7 @@ class Dispatcher:
         """Where calls run may show only with the first of them, and decides how they are tuned."""
         self._meter.placement = self._placement = self._runner.placement
         if self._tuned is not None:
-            controller = controller_for(
-                self._placement, self._learned.concurrency or self._tuned.learned
-            )
+            controller = controller_for(self._placement, self._first_limit)
             self._tuner = Tuner(
                 controller, self._meter, machine.cores(), _SATURATED, self._cpu_clock
             )

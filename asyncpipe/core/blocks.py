@@ -1,6 +1,7 @@
 """The elements of a chunk. Stages that only move them use these functions, and make no rows."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 # A list, or an object with `len`, slicing, and the methods `take`, `concat` and `rows`.
@@ -26,3 +27,8 @@ def concat(blocks: Sequence[Block]) -> Block:
     for block in blocks:
         joined += rows(block)
     return joined
+
+
+def places_of(blocks: Sequence[Block]) -> list[list[int]]:
+    """Where the elements of each block stand in their `concat`."""
+    return [list(range(*ends)) for ends in pairwise(accumulate(map(len, blocks), initial=0))]

@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Mapping
-from functools import partial, reduce
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from asyncpipe.core.chunk import After, State, refused
 from asyncpipe.core.errors import StateError
 from asyncpipe.core.locations import identity, shown
-from asyncpipe.core.randomness import derive
 
 _PRIME = (1 << 47) - 115  # Small enough for JSON readers that hold numbers as doubles.
 
@@ -28,10 +27,10 @@ class History(NamedTuple):
 
     @classmethod
     def of_file(cls, identity: str, version: str) -> History:
-        term = derive(identity, version) % _PRIME
-        return cls(term, term * derive(identity) % _PRIME)
+        term = zlib.crc32((identity + version).encode()) + 1
+        return cls(term, term * int(identity, 16) % _PRIME)
 
-    def plus(self, other: History, sign: int = 1) -> History:
+    def plus(self, other: Sequence[int], sign: int = 1) -> History:
         return History(
             (self[0] + sign * other[0]) % _PRIME,
             (self[1] + sign * other[1]) % _PRIME,
@@ -47,7 +46,7 @@ class History(NamedTuple):
         Its two sums then differ by a factor that is the hash of its name. A file of another
         length may also have brought one more file into the stretch, or left one out.
         """
-        by_hash = {derive(identity) % _PRIME: identity for identity in versions}
+        by_hash = {int(identity, 16) % _PRIME: identity for identity in versions}
         files = [History.of_file(*each) for each in versions.items()]
         for difference in self, *map(self.plus, files), *map(self.minus, files):
             if difference.versions:
@@ -75,17 +74,17 @@ def _noted_after(history: History, after: After, index: int) -> State:
 def without_note(state: State) -> tuple[State, History]:
     if not isinstance(state, dict):
         return state, NO_HISTORY
-    return state["at"], History(*state.get("history", ()))
+    return state["at"], History(*state["history"])
 
 
 def history_of(state: State) -> History:
     total, unseen = NO_HISTORY, [state]
     while unseen:
         part = unseen.pop()
-        if isinstance(part, dict):
-            total = total.plus(without_note(part)[1])
+        if type(part) is dict:
+            total = total.plus(part["history"])
             unseen += [value for key, value in part.items() if key != "history"]
-        elif isinstance(part, list | tuple):
+        elif isinstance(part, (list, tuple)):
             unseen += part
     return total
 
@@ -98,7 +97,7 @@ def checksum(state: State) -> int:
 def _bare(state: Any) -> Any:
     if isinstance(state, dict):
         return _bare(state["at"])
-    return list(map(_bare, state)) if isinstance(state, list | tuple) else state
+    return list(map(_bare, state)) if isinstance(state, (list, tuple)) else state
 
 
 class Finished(NamedTuple):
@@ -144,10 +143,6 @@ class FileLog(dict[Any, str]):
         entries = self.copy().items()  # A read on a thread may be adding one.
         files = [(file, version) for file, version in entries if isinstance(file, str)]
         return {identity(file): (shown(file), version) for file, version in files}
-
-    def history(self) -> History:
-        files = [History.of_file(identity(file), version) for file, version in self.items()]
-        return reduce(History.plus, files)
 
     def close(self) -> None:
         self._is_open = False

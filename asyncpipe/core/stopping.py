@@ -51,7 +51,7 @@ class Status:
     )  # fmt: skip
 
     def __init__(self, node: Node | None = None, consumer: Status | None = None) -> None:
-        traits = node.traits if node else Traits()
+        traits = node.traits if node else Traits.merged([])
         self.consumer = consumer
         self.may_be_live = self.input_may_be_live = traits.may_be_live
         self.on_demand, self.lossy = traits.on_demand, bool(traits.lossy)

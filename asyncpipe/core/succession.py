@@ -1,12 +1,13 @@
 """Inputs read one after another, as by `concatenate` and `repeat`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from asyncpipe.core.chunk import After, Chunk, State, Stream, constant
 from asyncpipe.core.context import Context
 from asyncpipe.core.history import Finished, without_note
-from asyncpipe.core.node import Node
+from asyncpipe.core.node import ENDLESS
 
 
 class _State(NamedTuple):
@@ -14,25 +15,24 @@ class _State(NamedTuple):
     upstream: State = None
 
 
-class Succession:
-    """Keeps the position: which input is being read, and where."""
-
-    def __init__(self, state: State) -> None:
-        state, history = without_note(state)
-        self.number, self._upstream = _State(*state or ())
-        self._finished = Finished(history)
-        self.was_empty = False  # Of the last input.
-
-    async def read_next(self, context: Context, source: Node, slot: int) -> Stream:
-        last: tuple[After, int] = partial(constant, self._upstream), 0
-        self.was_empty = self._upstream is None  # A resumed input gave its elements before.
-        async for chunk in context.open(source, self._upstream, slot):
-            last, self.was_empty = (chunk.after, len(chunk.items) - 1), False
-            yield Chunk(chunk.items, self._finished.mark(partial(_state, self.number, chunk.after)))
+async def one_after_another(
+    context: Context, state: State, count: float, open_input: Callable[[int, State], Stream]
+) -> Stream:
+    """`count` inputs, each opened by its number. An endless succession ends at an empty one."""
+    state, history = without_note(state)
+    (number, upstream), finished = _State(*state or ()), Finished(history)
+    while number < count:
+        last: tuple[After, int] | None = None
+        async for chunk in open_input(number, upstream):
+            last = chunk.after, len(chunk.items) - 1
+            yield Chunk(chunk.items, finished.mark(partial(_state, number, chunk.after)))
             del chunk
+        # A resumed input gave its elements before.
+        if last is None and upstream is None and count == ENDLESS:
+            return
         if context.lineage.replayed:
-            self._finished = self._finished.including(*last)
-        self.number, self._upstream = self.number + 1, None
+            finished = finished.including(*last or (partial(constant, upstream), 0))
+        number, upstream = number + 1, None
 
 
 def _state(number: int, after: After, index: int) -> State:

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe.core import blocks
 from asyncpipe.core.arrays import stack_arrays
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.errors import ElementError
 from asyncpipe.core.tree import branches, rebuild
 
@@ -55,8 +57,10 @@ def combine(items: list[Any], leaf: Callable[[list[Any], set[type], Path], Any],
     return rebuild(first, [combine(column, leaf, (*path, key)) for key, column in pairs])
 
 
-def collate(allocate: Allocate, items: list[Any]) -> Any:
+def collate(allocate: Allocate, items: Block) -> Any:
     """The default collate. `allocate` makes large arrays, as `np.empty` does."""
+    if type(items) is not list:
+        items = blocks.rows(items)
     if type(items[0]) in _PYTHON_DTYPES:
         return stack_leaves(allocate, items, set(map(type, items)), ())
     return combine(items, partial(stack_leaves, allocate), ())

@@ -51,7 +51,6 @@ class _Consecutive(Rule):
 
     def __init__(self) -> None:
         super().__init__()
-        self._parts: list[Block] = []
         self._count = 0
         self._tickets: list[Any] = []
         self._end: tuple[After, int] = (NO_STATE, 0)
@@ -62,17 +61,23 @@ class _Consecutive(Rule):
 
     def flush(self) -> Chunk:
         group = _one(self._group(), self._tickets, partial(spaced, *self._end, 0))
-        self._parts, self._count, self._tickets = [], 0, []
+        self._count, self._tickets = 0, []
         return group
 
     def _group(self) -> Block:
-        return blocks.concat(self._parts)[:]
+        """Give up the elements that are held."""
+        raise NotImplementedError
 
 
 class BySize(_Consecutive):
     def __init__(self, size: int) -> None:
         super().__init__()
         self._size = self.appetite = size
+        self._parts: list[Block] = []
+
+    def _group(self) -> Block:
+        parts, self._parts = self._parts, []
+        return blocks.concat(parts)[:]
 
     def add(self, span: Span) -> None:
         size, at = self._size, span.at
@@ -98,6 +103,7 @@ class ByCost(_Consecutive):
         super().__init__()
         self._budget = budget
         self._spent = 0.0
+        self._pairs: list[Any] = []
 
     def add(self, span: Span) -> None:
         budget = self._budget
@@ -112,7 +118,7 @@ class ByCost(_Consecutive):
                     )
             if self._spent + cost > budget:
                 self.full.append(self.flush())
-            self._parts.append([pair])
+            self._pairs.append(pair)
             self._count += 1
             if span.tickets:
                 self._tickets.append(span.tickets[position - span.start])
@@ -120,9 +126,9 @@ class ByCost(_Consecutive):
             self._end = span.at, position + 1
         self.position = span.stop
 
-    def flush(self) -> Chunk:
-        self._spent = 0.0
-        return super().flush()
+    def _group(self) -> Block:
+        pairs, self._pairs, self._spent = self._pairs, [], 0.0
+        return pairs
 
 
 class BucketsState(NamedTuple):

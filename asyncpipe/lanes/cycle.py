@@ -1,7 +1,6 @@
 """Lanes merged in tf.data's order, which timing does not change."""
 
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from asyncpipe.core import blocks
@@ -147,8 +146,7 @@ def _weave(parts: list[Block], block: int, used: int) -> Block:
         return parts[0]
     if all(isinstance(part, list) for part in parts):
         return _weave_lists(parts, block, used)
-    places = [list(range(*ends)) for ends in pairwise(accumulate(map(len, parts), initial=0))]
-    return blocks.take(blocks.concat(parts), _weave_lists(places, block, used))
+    return blocks.take(blocks.concat(parts), _weave_lists(blocks.places_of(parts), block, used))
 
 
 def _weave_lists(parts: list[list[Any]], block: int, used: int) -> list[Any]:

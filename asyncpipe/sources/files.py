@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from asyncpipe.core.context import Context
@@ -98,15 +98,6 @@ def note_unread(context: Context, file: File) -> None:
     """If the error is skipped, a cache has to know, since the file may be there next time."""
     if context.files_read is not None:
         context.files_read[file] = UNREAD
-
-
-@contextmanager
-def noting_failure(context: Context, file: File) -> Iterator[None]:
-    try:
-        yield
-    except StorageError:
-        note_unread(context, file)
-        raise
 
 
 def _names(files: Any) -> Iterator[str]:

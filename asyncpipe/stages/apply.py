@@ -6,7 +6,6 @@ it had read.
 
 import asyncio
 import inspect
-from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import aclosing
 from functools import partial
@@ -68,7 +67,8 @@ class Apply(Node):
         try:
             async with aclosing(lists):
                 async for items in lists:
-                    reads = [feed.reads.popleft() for _ in items]
+                    reads = feed.reads[: len(items)]
+                    del feed.reads[: len(items)]
                     yield Chunk(items, partial(_state, given, feed.origin, reads))
                     given += len(items)
                     del items
@@ -91,7 +91,7 @@ class _Feed:
         self._context, self._replay = context, Replay(context, source, saved, ahead=True)
         self.origin = self._replay.origin
         self._read: Read = self.origin
-        self.reads: deque[Read] = deque()
+        self.reads: list[Read] = []
         self.stop = Stop()  # Ends the function where it stands.
         self.has_stopped = False
 

@@ -105,9 +105,8 @@ class Batch(Node):
         collate: Callable[[Any], Any],
         is_light: Callable[[Any], bool] | None = None,
     ) -> Stream:
-        """`is_light` is given by a source whose groups are no blocks of elements."""
         is_ours, device = self.is_ours or self.collate is list, self.traits.device
-        if is_light is None:
+        if self.key is not None or self.collate is not None:  # The default takes any block.
             collate = partial(_without_keys if self.key else _of_rows, collate)
         runner = partial(LightOrThreadRunner, is_light or _is_light, around_calls(context, device))
         function = Function(
@@ -119,7 +118,9 @@ class Batch(Node):
     def needs_of_input(self, needs: Needs) -> Needs:
         if not self.size or self.grouping.timeout is not None:
             return Needs()
-        ahead, most = (count and count * self.size for count in (needs.most_ahead, needs.most))
+        # The batch that is being filled is a buffer too.
+        ahead = needs.most_ahead and (needs.most_ahead + 1) * self.size
+        most = needs.most and needs.most * self.size
         stacks = self.collate is None and needs.allocator is None
         return Needs(most_ahead=ahead, most=most, batch_size=self.size if stacks else 0)
 

@@ -1,11 +1,9 @@
 """`concatenate`: one pipeline after another."""
 
-from contextlib import aclosing
-
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import Node, known_lengths
-from asyncpipe.core.succession import Succession
+from asyncpipe.core.succession import one_after_another
 from asyncpipe.core.traits import Needs
 
 
@@ -16,13 +14,11 @@ class Concatenate(Node):
         super().__init__(*sources, inputs=len(sources))
         self.length = sum(lengths) if (lengths := known_lengths(sources)) else None
 
-    async def run(self, context: Context, state: State) -> Stream:
-        inputs = Succession(state)
-        while (slot := inputs.number) < len(self.inputs):
-            async with aclosing(inputs.read_next(context, self.inputs[slot], slot)) as stream:
-                async for chunk in stream:
-                    yield chunk
-                    del chunk
+    def run(self, context: Context, state: State) -> Stream:
+        def open_input(slot: int, state: State) -> Stream:
+            return context.open(self.inputs[slot], state, slot)
+
+        return one_after_another(context, state, len(self.inputs), open_input)
 
     def needs_of_input(self, needs: Needs) -> Needs:
         return needs.passed_on()

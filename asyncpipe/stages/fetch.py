@@ -14,13 +14,13 @@ from asyncpipe.calls.options import Calls
 from asyncpipe.calls.runners import TaskRunner, ThreadRunner
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
-from asyncpipe.core.errors import ArgumentError, ElementError
-from asyncpipe.core.history import FileLog, History, noted, without_note
-from asyncpipe.core.locations import is_local
+from asyncpipe.core.errors import ArgumentError, ElementError, StorageError
+from asyncpipe.core.history import History, noted, without_note
+from asyncpipe.core.locations import identity, is_local
 from asyncpipe.core.node import Node
 from asyncpipe.core.threads import off_loop
 from asyncpipe.elements.columns import Column, Columns, OnColumns, adapt
-from asyncpipe.sources.files import noting_failure
+from asyncpipe.sources.files import note_unread
 from asyncpipe.storage import local
 from asyncpipe.storage.config import DEFAULT, File, Storage, checked_storage
 from asyncpipe.storage.reader import read_remote
@@ -48,29 +48,19 @@ class Fetch(Calling):
         super().__init__(source, fn, dataclasses.replace(calls, name=calls.name or self.kind))
 
     def run(self, context: Context, state: State) -> Stream:
+        on_task = self._adapt(partial(_fetch, context, self.storage))
+        on_thread = self._adapt(partial(_read_local, context, self.storage))
         if not context.lineage.replayed:
-            reads = [
-                self._adapt(partial(fn, context, self.storage)) for fn in (_fetch, _read_local)
-            ]
-            return self._read_each(context, state, *reads)
-        return self._with_versions(context, *without_note(state))
+            return self._read_each(context, state, on_task, on_thread)
+        state, history = without_note(state)
+        reads = partial(_noting_async, on_task), partial(_noting, on_thread)
+        return _with_history(self._read_each(context, state, *reads), history)
 
     def _read_each(self, context: Context, state: State, on_task: Any, on_thread: Any) -> Stream:
         runner = partial(_FilesOnThreads, context, on_thread, self._all_local)
         return self.call_each(
             context, state, on_task, is_ours=True, runner=None if self.calls.one_by_one else runner
         )
-
-    async def _with_versions(self, context: Context, state: State, history: History) -> Stream:
-        """A replay fetches the files again, so the position has to say what they were."""
-        on_task = partial(_fetch_noted, self._adapt, context, self.storage)
-        on_thread = partial(_read_noted, self._adapt, context, self.storage)
-        async with aclosing(self._read_each(context, state, on_task, on_thread)) as stream:
-            async for pairs, after, _ in stream:
-                sums = list(accumulate([file for _, file in pairs], History.plus, initial=history))
-                history = sums[-1]
-                yield Chunk([element for element, _ in pairs], partial(_state, sums, after))
-                del pairs
 
     def _all_local(self, elements: list[Any]) -> bool:
         try:
@@ -108,7 +98,9 @@ class _FilesOnThreads(TaskRunner):
         await super().close()
 
 
-async def _fetch(context: Context, storage: Storage | None, name: Any) -> bytes:
+async def _fetch(
+    context: Context, storage: Storage | None, name: Any, notes: list[History] | None = None
+) -> bytes:
     location = os.fspath(name) if isinstance(name, str | os.PathLike) else name
     if not isinstance(location, str):
         raise ElementError(
@@ -116,32 +108,57 @@ async def _fetch(context: Context, storage: Storage | None, name: Any) -> bytes:
             "if it holds one, say where with input_col="
         )
     if is_local(location):
-        return await off_loop(_read_local, context, storage, location)
+        return await off_loop(_read_local, context, storage, location, notes)
     file = File(location, storage)
-    with noting_failure(context, file):
-        return await read_remote(context, file)
+    try:
+        content, version = await read_remote(context, file)
+    except StorageError:
+        note_unread(context, file)
+        raise
+    _note(context, file, version, notes)
+    return content
 
 
-def _read_local(context: Context, storage: Storage | None, name: Any) -> bytes:
+def _read_local(
+    context: Context, storage: Storage | None, name: Any, notes: list[History] | None = None
+) -> bytes:
     path = os.fspath(name)
     storage = storage or (name.storage if type(name) is File else DEFAULT)
-    if context.files_read is None:
-        return local.read_whole(path, storage)
-    with noting_failure(context, file := File(path, storage)):
-        context.files_read[file] = local.version_of(local.look_at(path))
-        return local.read_whole(path, storage)
+    try:
+        content, status = local.read_whole(path, storage)
+    except StorageError:
+        note_unread(context, File(path, storage))
+        raise
+    if notes is not None or context.files_read is not None:
+        _note(context, File(path, storage), local.version_of(status), notes)
+    return content
 
 
-async def _fetch_noted(place: Any, context: Context, storage: Storage | None, element: Any) -> Any:
-    log = FileLog(context.files_read)
-    element = await place(partial(_fetch, context.replace(files_read=log), storage))(element)
-    return element, log.history()
+def _note(context: Context, file: File, version: str, notes: list[History] | None) -> None:
+    if context.files_read is not None:
+        context.files_read[file] = version
+    if notes is not None:
+        notes.append(History.of_file(identity(file), version))
 
 
-def _read_noted(place: Any, context: Context, storage: Storage | None, element: Any) -> Any:
-    log = FileLog(context.files_read)
-    element = place(partial(_read_local, context.replace(files_read=log), storage))(element)
-    return element, log.history()
+def _noting(read: Callable[..., Any], element: Any) -> tuple[Any, History]:
+    notes: list[History] = []
+    return read(element, notes), notes[0]
+
+
+async def _noting_async(read: Callable[..., Any], element: Any) -> tuple[Any, History]:
+    notes: list[History] = []
+    return await read(element, notes), notes[0]
+
+
+async def _with_history(pairs: Stream, history: History) -> Stream:
+    """A replay fetches the files again, so the position has to say what they were."""
+    async with aclosing(pairs):
+        async for items, after, _ in pairs:
+            sums = list(accumulate([file for _, file in items], History.plus, initial=history))
+            history = sums[-1]
+            yield Chunk([element for element, _ in items], partial(_state, sums, after))
+            del items
 
 
 def _state(sums: list[History], after: After, index: int) -> State:

@@ -1,7 +1,6 @@
 """`mix`: each element from a pipeline that is drawn by weight."""
 
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -78,13 +77,14 @@ class Mix(Node):
 def _take(cursors: list[InputCursor], wanted: list[int]) -> Block:
     """An element from each wanted input, up to the first that has none ready."""
     parts = [cursor.items[cursor.offset : cursor.offset + len(wanted)] for cursor in cursors]
-    rests = [iter(range(*ends)) for ends in pairwise(accumulate(map(len, parts), initial=0))]
+    are_lists = all(isinstance(part, list) for part in parts)
+    rests = list(map(iter, parts if are_lists else blocks.places_of(parts)))
     # The inner StopIteration ends this at the first input that has run out.
-    indices = list(map(next, map(rests.__getitem__, wanted)))
-    del wanted[len(indices) :]
+    taken = list(map(next, map(rests.__getitem__, wanted)))
+    del wanted[len(taken) :]
     for slot in set(wanted):
         cursors[slot].offset += wanted.count(slot)
-    return blocks.take(blocks.concat([part for part in parts if len(part)]), indices)
+    return taken if are_lists else blocks.take(blocks.concat(list(filter(len, parts))), taken)
 
 
 def _state(

@@ -1,12 +1,10 @@
 """`repeat`: several passes as one."""
 
-from contextlib import aclosing
-
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError
 from asyncpipe.core.node import ENDLESS, Node
-from asyncpipe.core.succession import Succession
+from asyncpipe.core.succession import one_after_another
 from asyncpipe.core.traits import Needs
 
 
@@ -31,15 +29,13 @@ class Repeat(Node):
         self.declare(varies="", needs_epoch="", ignores_epoch=ignores, reshuffled=False)
         self.declare(repeats=True)
 
-    async def run(self, context: Context, state: State) -> Stream:
-        rounds, lineage = Succession(state), context.lineage
-        in_all = self._rounds * (lineage.rounds or 1)
-        while rounds.number < self._rounds and not (rounds.was_empty and self._rounds == ENDLESS):
-            inner = context.descend(path=(*lineage.path, rounds.number), rounds=in_all)
-            async with aclosing(rounds.read_next(inner, self.source, 0)) as stream:
-                async for chunk in stream:
-                    yield chunk
-                    del chunk
+    def run(self, context: Context, state: State) -> Stream:
+        path, rounds = context.lineage.path, self._rounds * (context.lineage.rounds or 1)
+
+        def open_round(number: int, state: State) -> Stream:
+            return context.descend(path=(*path, number), rounds=rounds).open(self.source, state)
+
+        return one_after_another(context, state, self._rounds, open_round)
 
     def needs_of_input(self, needs: Needs) -> Needs:
         return needs.passed_on()

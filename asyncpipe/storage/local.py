@@ -58,24 +58,25 @@ def open_to_read(path: str) -> BufferedReader:
     return descriptors.retrying(lambda: open(path, "rb"))
 
 
-def read_whole(location: str, storage: Storage) -> bytes:
-    """A file's bytes in four system calls, since each one gives up the GIL."""
+def read_whole(location: str, storage: Storage) -> tuple[bytes, os.stat_result]:
+    """A file's bytes and status in four system calls, since each one gives up the GIL."""
     limit = storage.max_object_size
     try:
         descriptor = descriptors.retrying(os.open, path_of(location), _READ_ONLY)
         try:
-            size = os.fstat(descriptor).st_size
+            status = os.fstat(descriptor)
+            size = status.st_size
             if size <= limit:
                 data = os.read(descriptor, size + 1)
                 if len(data) == size:
-                    return data
+                    return data, status
                 # A pipe, or a file that is not the size that it claims.
                 blocks, size = [data], len(data)
                 while size <= limit and (data := os.read(descriptor, BLOCK)):
                     blocks.append(data)
                     size += len(data)
                 if size <= limit:
-                    return b"".join(blocks)
+                    return b"".join(blocks), status
         finally:
             os.close(descriptor)
     except OSError as error:
@@ -88,7 +89,7 @@ def read_small(file: File, limit: int) -> tuple[bytes, str] | None:
     status = look_at(file)  # Before opening, which would disturb the writer of a pipe.
     if not (stat.S_ISREG(status.st_mode) and 0 < status.st_size <= limit):
         return None
-    data = read_whole(file, file.storage)
+    data, status = read_whole(file, file.storage)
     return (data, version_of(status)) if len(data) == status.st_size else None
 
 

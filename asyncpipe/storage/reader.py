@@ -120,18 +120,16 @@ async def _remote_version(download: Download) -> str:
     return (await download.probe()).version
 
 
-async def read_remote(context: Context, file: File) -> bytes:
-    """A whole object, up to the storage's limit."""
+async def read_remote(context: Context, file: File) -> tuple[bytes, str]:
+    """A whole object, up to the storage's limit, and its version."""
     quota, needed = session_of(context).quota, _descriptors_for(file)
     await quota.borrow(needed)
     try:
         source, limit = await _open_remote(context, file, 0), file.storage.max_object_size
-        if context.files_read is not None:
-            context.files_read[file] = source.version
         if (source.size or 0) > limit or (content := await _gather(source, limit)) is None:
             await source.aclose()
             raise too_large(file)
-        return content
+        return content, source.version
     finally:
         quota.give_back(needed)
 
