@@ -5,10 +5,11 @@ from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
 
+from asyncpipe.calls.function import Function
 from asyncpipe.calls.job import is_async
 from asyncpipe.calls.ledgers import reshard_through
 from asyncpipe.calls.options import Calls
-from asyncpipe.calls.stream import Function, call_each
+from asyncpipe.calls.stream import call_each
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import Node

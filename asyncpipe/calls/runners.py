@@ -162,7 +162,7 @@ class TaskRunner(Runner):
 
     @property
     def largest_job(self) -> int:
-        # Calls that never suspend all run in one turn of the loop, so their total is capped.
+        # Calls that never suspend all run in one pass of the loop, so their total is capped.
         return max(8, 4096 // self.limit)
 
     def submit(self, job: Job) -> None:

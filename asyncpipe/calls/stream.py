@@ -1,52 +1,28 @@
 """The one stream of calls, behind `map`, `filter`, `fetch`, collating and the making of lanes."""
 
-from collections.abc import Callable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
-from itertools import chain, compress, count, pairwise, repeat
-from operator import truth
+from itertools import count, repeat
 from time import perf_counter
-from types import CoroutineType
-from typing import Any, NamedTuple, cast
+from typing import Any
 
-import numpy as np
-
-from asyncpipe.calls.around import around_calls, awaited_inside
-from asyncpipe.calls.dispatch import Abandoned, Dispatcher, Outcome
-from asyncpipe.calls.fusion import Computed, Fusion, Halted, Step
-from asyncpipe.calls.job import Failure, are_flags
+from asyncpipe.calls.around import around_calls
+from asyncpipe.calls.dispatch import Dispatcher, Outcome
+from asyncpipe.calls.function import Function
+from asyncpipe.calls.fusion import Fusion, Step
 from asyncpipe.calls.ledgers import AnyOrder, InOrder, Ledger
 from asyncpipe.calls.options import Calls
+from asyncpipe.calls.outputs import Delivery, Outputs
 from asyncpipe.calls.placement import Placement
-from asyncpipe.calls.runners import Runner
 from asyncpipe.calls.tickets import Call, Tickets, call_isolated
-from asyncpipe.core import faults
-from asyncpipe.core.chunk import Chunk, State, Stream
+from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context, Input
-from asyncpipe.core.scope import cancellable, is_our_cancel
+from asyncpipe.core.scope import is_our_cancel
 from asyncpipe.core.spans import Span
 from asyncpipe.core.stopping import Stopped
 from asyncpipe.elements.reuse import Guard
 
-_FEW = 256  # Below this, calling NumPy costs more than it saves.
 _VERDICT_SECONDS = 0.01
-
-
-class Function(NamedTuple):
-    """What to call for each element, and what to make of its result."""
-
-    fn: Callable[[Any], Any]
-    is_async: bool = False
-    is_filter: bool = False  # The element itself is given, if the result is true.
-    key: int | None = None  # If set, `fn` receives `(element, key, position)`.
-    is_ours: bool = False  # It gives new values, and uses no context variables.
-    is_guarded: bool = True  # Unless it is ours or a filter, it may reuse what it gives.
-    is_cheap: bool = False  # Making it again costs little, so stop() need not prevent it.
-    bare: bool = False  # The state is upstream's alone.
-    runner: Callable[[], Runner] | None = None  # In place of the one that the options ask for.
-    device: Any = None  # Where the elements are.
-    batch_size: int = 0  # Of the next stage, if that can use results that lie side by side.
-    fusion: tuple[object, int] | None = None
 
 
 async def call_each(
@@ -54,35 +30,18 @@ async def call_each(
 ) -> Stream:
     """The results for the elements of `source`. Raises `Stopped` as that does."""
     stream = _Stream(context, source, state, function, calls)
-    spans = context.scope.streams[stream] = stream.ledger.spans
-    span = None
-    while function.fusion and (span := await anext(spans, None)) and stream.is_computed(span):
-        chunk, error = await stream.deliver_computed(span)
-        del span
+    while (delivery := await stream.next()) is not None:
+        chunk, error = delivery
+        del delivery
         if chunk is not None:
             yield chunk
             del chunk
         if error is not None:
             raise error
-    if function.fusion and span is None:
-        return
-    dispatcher = stream.start([span] if span else [])
-    del span
-    while outcomes := await stream.collect():
-        chunk, error = await stream.deliver(outcomes)
-        del outcomes
-        if chunk is not None:
-            yield chunk
-            del chunk
-        if error is not None:
-            raise error
-        if calls.buffer_size is not None:
-            dispatcher.lent = 0
-            dispatcher.dispatch()
 
 
 class _Stream:
-    """A task feeds the dispatcher, and `deliver` makes chunks of what comes back."""
+    """A task feeds the dispatcher, and `next` waits for what comes back."""
 
     _dispatcher: Dispatcher
 
@@ -96,19 +55,39 @@ class _Stream:
         may_reuse = function.is_guarded and not (function.is_ours or function.is_filter)
         self._guard = context.learned(Guard) if may_reuse else None
         self._fusion: Fusion | None = None
-        self._is_asked = self._is_fed = False
+        self._has_started = self._is_asked = self._is_fed = False
         self._error: BaseException | None = None
         self._verdict_due = 0.0
-        self.ledger: Ledger
+        self._ledger: Ledger
         if self._tickets is not None:
-            self.ledger = self._tickets
+            self._ledger = self._tickets
         elif calls.ordered:
-            self.ledger = InOrder(context, source, state, bare=function.bare)
+            self._ledger = InOrder(context, source, state, bare=function.bare)
             if function.fusion is not None:
-                step = self._step(self.ledger.done)
+                step = self._step(self._ledger.done)
                 self._fusion = Fusion.join(context, function.fusion[0], step)
         else:
-            self.ledger = AnyOrder(context, source, state)
+            self._ledger = AnyOrder(context, source, state)
+        context.scope.streams[self] = self._ledger.spans
+        self._outputs = Outputs(context, function, calls, self._ledger, self._around)
+
+    async def next(self) -> Delivery | None:
+        if not self._has_started:
+            first = []
+            # A fused stage needs no dispatcher for as long as its calls have been made upstream.
+            if self._fusion is not None:
+                if (span := await anext(self._ledger.spans, None)) is None:
+                    return None
+                if self._outputs.is_computed(span):
+                    return await self._outputs.of_computed(span)
+                first.append(span)
+                del span
+            self._start(first)
+        elif self._calls.buffer_size is not None:  # The last delivery has been taken.
+            self._dispatcher.lent = 0
+            self._dispatcher.dispatch()
+        outcomes = await self._collect()
+        return await self._outputs.of_outcomes(outcomes) if outcomes else None
 
     def _step(self, position: int) -> Step:
         function, positions = self._function, count(position)
@@ -121,7 +100,7 @@ class _Stream:
         tolerant = self._calls.on_error != "raise"
         return Step(function.fusion[1], fn, function.is_filter, tolerant, self._context.meter)
 
-    def start(self, first: list[Span]) -> Dispatcher:
+    def _start(self, first: list[Span]) -> None:
         context, function, calls = self._context, self._function, self._calls
         placement = Placement(context, calls, self._around)
         if self._fusion is not None and self._fusion.was_used:
@@ -146,7 +125,7 @@ class _Stream:
         context.stop.listeners.add(self._halt_if_due)
         context.scope.defer(partial(context.stop.listeners.discard, self._halt_if_due))
         context.spawn(self._feed(first))
-        return self._dispatcher
+        self._has_started = True
 
     def _halt_if_due(self) -> None:
         """At stop(), the busiest stage so far halts, and quicker ones finish what it gave.
@@ -162,7 +141,7 @@ class _Stream:
             dispatcher.supply.wake()
 
     async def _feed(self, first: list[Span]) -> None:
-        dispatcher, ledger, status = self._dispatcher, self.ledger, self._context.status
+        dispatcher, ledger, status = self._dispatcher, self._ledger, self._context.status
         admitted: list[tuple[int, list[Any]]] = []
         try:
             async with aclosing(ledger.spans) as source:
@@ -198,12 +177,12 @@ class _Stream:
             items = list(zip(items, repeat(self._function.key), count(first)))
         if self._isolates:
             items = list(map(Call, items, span.tickets or ()))
-        runs = self.ledger.admit(span)
+        runs = self._ledger.admit(span)
         if runs == [(first, span.stop)]:
             return [(first, items)]
         return [(start, items[start - first : stop - first]) for start, stop in runs]
 
-    async def collect(self) -> list[Outcome]:
+    async def _collect(self) -> list[Outcome]:
         """The next outcomes; none at the end."""
         dispatcher = self._dispatcher
         while True:
@@ -236,153 +215,3 @@ class _Stream:
         is_last = self._is_fed and not dispatcher.is_working and not context.lineage.path
         for outcome in outcomes:
             guard.restore(outcome.results, is_last=is_last)
-
-    def is_computed(self, span: Span) -> bool:
-        assert self._function.fusion is not None
-        return type(span.items) is Computed and span.items.last >= self._function.fusion[1]
-
-    async def deliver_computed(self, span: Span) -> tuple[Chunk | None, BaseException | None]:
-        """This stage's part of what the fused thread has done."""
-        assert self._function.fusion is not None
-        block, place = span.items, self._function.fusion[1]
-        runs, error = self.ledger.admit(span), None
-        kept: Sequence[int] = range(span.start, span.stop)
-        items: list[Any] = block
-        if block.has_halted:
-            kept, items = [], []
-            for position, item in enumerate(block, span.start):
-                if type(item) is Halted and item.place == place:
-                    if item.result is False:
-                        continue
-                    outputs, error = await self._settle(position, item)
-                    if error is not None:
-                        break
-                    if not outputs:
-                        continue
-                    item = outputs[0]
-                self._context.meter.failures_in_a_row = 0
-                kept.append(position)
-                items.append(item)
-        else:
-            self._context.meter.failures_in_a_row = 0
-        after = self.ledger.deliver(runs, kept)
-        return Chunk(block.after(place, items), after) if items else None, error
-
-    async def _settle(
-        self, position: int, halted: Halted
-    ) -> tuple[list[Any], BaseException | None]:
-        """The output, if any, of a fused call that failed or has yet to be awaited."""
-        result = halted.result
-        if type(result) is CoroutineType:
-            try:
-                result = await cancellable(awaited_inside(self._around, result))
-                if not self._function.is_filter:
-                    return [result], None
-                return [halted.element] if result else [], None
-            except BaseException as error:
-                if is_our_cancel(error):
-                    raise
-                result = Failure(error)
-        return [], await self._report(position, halted.element, result)
-
-    async def deliver(self, outcomes: list[Outcome]) -> tuple[Chunk | None, BaseException | None]:
-        """The chunk that the outcomes make, and the error to raise after it."""
-        is_filter, error = self._function.is_filter, None
-        runs: list[tuple[int, int]] = []
-        places: list[Sequence[int]] = []
-        items: list[Any] = []
-        for start, inputs, results, failed, _ in outcomes:
-            positions: Sequence[int] = range(start, start + len(results))
-            runs.append((start, start + len(results)))
-            if self._isolates:
-                inputs = [call.argument for call in inputs]
-            if _to_flags(results, failed) if is_filter else failed:
-                good, error = await self._report_failures(start, inputs, results)
-                positions = [start + index for index in good]
-                inputs, results = [inputs[i] for i in good], [results[i] for i in good]
-            else:
-                self._context.meter.failures_in_a_row = 0
-            if is_filter:
-                positions, results = _chosen(positions, results), list(compress(inputs, results))
-            places.append(positions)
-            if items:
-                items += results
-            else:
-                items = results
-            if error is not None:
-                break
-        kept, tickets = places[0] if len(places) == 1 else _chained(places), None
-        if self._tickets is not None:
-            tickets = self._tickets.hand_on(kept, worked_on=not self._function.is_cheap)
-        after = self.ledger.deliver(runs, kept)
-        return Chunk(items, after, tickets) if items else None, error
-
-    async def _report_failures(
-        self, start: int, inputs: list[Any], results: list[Any]
-    ) -> tuple[list[int], BaseException | None]:
-        """The indices of the good results, up to the first error that must be raised."""
-        good = []
-        for index, result in enumerate(results):
-            if type(result) is not Failure:
-                good.append(index)
-                self._context.meter.failures_in_a_row = 0
-                continue
-            element = inputs[index] if self._function.key is None else inputs[index][0]
-            if (error := await self._report(start + index, element, result)) is not None:
-                return good, error
-        return good, None
-
-    async def _report(self, position: int, element: Any, failure: Failure) -> BaseException | None:
-        """The error to raise, unless the element is skipped or its ticket fails."""
-        ticket = self._tickets.waiting.pop(position, None) if self._tickets else None
-        if ticket is not None and type(failure.error) is Abandoned:
-            ticket.fail(failure.error)
-            return None
-        on_error, where = (
-            "raise" if failure.fatal else self._calls.on_error,
-            f"at element {position}",
-        )
-        try:
-            await faults.report(self._context, on_error, failure.error, element, where, ticket)
-        except BaseException as error:
-            if is_our_cancel(error):
-                raise
-            return error
-        return None
-
-
-def _to_flags(results: list[Any], failed: bool) -> bool:
-    """Turn a predicate's results into True, False and failures. Says if there may be failures."""
-    if not failed:
-        if are_flags(results):
-            return False
-        with suppress(Exception):  # The slow way below finds which result raised.
-            results[:] = map(truth, results)
-            return False
-    results[:] = map(_flag, results)
-    return True
-
-
-def _flag(result: Any) -> Any:
-    try:
-        return result if type(result) is Failure else bool(result)
-    except Exception as error:  # An array, say, which is neither true nor false.
-        return Failure(error)
-
-
-def _chosen(positions: Sequence[int], flags: list[Any]) -> Sequence[int]:
-    if type(positions) is range and len(flags) > _FEW:
-        chosen: Any = np.flatnonzero(np.frombuffer(bytearray(flags), np.uint8) > 0)
-        return cast("Sequence[int]", chosen + positions.start)
-    return list(compress(positions, flags))
-
-
-def _chained(places: list[Sequence[int]]) -> Sequence[int]:
-    """The positions as one sequence; still a range if they are consecutive."""
-    if all(type(place) is range for place in places):
-        first, last = places[0][0], places[-1][-1]
-        if all(a[-1] + 1 == b[0] for a, b in pairwise(places)):
-            return range(first, last + 1)
-    if any(isinstance(place, np.ndarray) for place in places):
-        return cast("Sequence[int]", np.concatenate(places, dtype=np.int64, casting="unsafe"))
-    return list(chain.from_iterable(places))

@@ -6,8 +6,9 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
+from asyncpipe.calls.function import Function
 from asyncpipe.calls.options import Calls
-from asyncpipe.calls.stream import Function, call_each
+from asyncpipe.calls.stream import call_each
 from asyncpipe.core import faults
 from asyncpipe.core.chunk import After, Chunk, State, Stream, numbered
 from asyncpipe.core.context import Context

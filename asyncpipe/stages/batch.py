@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from asyncpipe.calls.around import around_calls
+from asyncpipe.calls.function import Function
 from asyncpipe.calls.job import is_async
 from asyncpipe.calls.ledgers import reshard_through
 from asyncpipe.calls.node import keyed
 from asyncpipe.calls.options import Calls
 from asyncpipe.calls.runners import LightOrThreadRunner
-from asyncpipe.calls.stream import Function, call_each
+from asyncpipe.calls.stream import call_each
 from asyncpipe.core import blocks, checks, machine
 from asyncpipe.core.arrays import ArrayPool
 from asyncpipe.core.blocks import Block

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncpipe.calls.function import Function
 from asyncpipe.calls.options import Calls
 from asyncpipe.calls.parallel import ParallelLoop
-from asyncpipe.calls.stream import Function, call_each
+from asyncpipe.calls.stream import call_each
 from asyncpipe.core import checks, faults, machine, tree
 from asyncpipe.core.arrays import ArrayPool
 from asyncpipe.core.checks import AUTOTUNE

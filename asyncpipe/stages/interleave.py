@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
+from asyncpipe.calls.function import Function
 from asyncpipe.calls.job import is_async
 from asyncpipe.calls.node import function_name
 from asyncpipe.calls.options import Calls
-from asyncpipe.calls.stream import Function, call_each
+from asyncpipe.calls.stream import call_each
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import Node

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from asyncpipe.calls.function import Function
 from asyncpipe.calls.options import Calls
-from asyncpipe.calls.stream import Function, call_each
+from asyncpipe.calls.stream import call_each
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context, Shared
 from asyncpipe.core.node import Node, Passing
