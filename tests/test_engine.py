@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.calls.node import keyed
+from asyncpipe.core.chunk import Chunk
 from asyncpipe.core.indexed import Index, Indexed, Order, at_once
-from asyncpipe.core.node import MOST_DEPTH
+from asyncpipe.core.node import MOST_DEPTH, Node
+from asyncpipe.core.replay import Replay, around
 from tests.support import through_json
 
 
@@ -263,3 +266,20 @@ asyncio.run(main(eval(sys.argv[1])))
 def test_the_memory_limit_holds(pipe, tmp_path):
     peak = subprocess.check_output([sys.executable, "-c", PEAK, pipe], cwd=tmp_path)
     assert int(peak) < 250
+
+
+def test_a_new_stage_that_replays_refuses_an_unordered_input_without_asking():
+    class Holds(Node):
+        kind = "holds"
+
+        async def run(self, context, state):
+            def pairs(context, state):
+                return keyed(context, state, self.source, abs)
+
+            async for span in Replay(context, pairs, state).spans:
+                yield Chunk(span.rows, lambda i, span=span: around(span.at, span.start + i))
+
+    with ap.Pipeline(Holds(ap.range(9).map(abs, ordered=False)._node)).iterate() as run:
+        next(run)
+        with pytest.raises(ap.StateError, match="ordered=False"):
+            run.state_dict()

@@ -8,12 +8,12 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
-from asyncpipe.core.chunk import Chunk, State, Stream
+from asyncpipe.core.chunk import State, Stream, refused
 from asyncpipe.core.history import FileLog
 from asyncpipe.core.memory import Budget, Hold
 from asyncpipe.core.meter import Meter
 from asyncpipe.core.modes import Modes
-from asyncpipe.core.node import Node
+from asyncpipe.core.node import Node, cannot_replay
 from asyncpipe.core.randomness import Seed, derive
 from asyncpipe.core.scope import Scope
 from asyncpipe.core.stopping import Status, Stop, Stopped, cut_short
@@ -174,6 +174,9 @@ async def _supervise(
     node: Node, context: Context, state: State, disown: Callable[[], object], ends_at_stop: bool
 ) -> Stream:
     meter, shared, scope, status = context.meter, context.shared, context.scope, context.status
+    refusal = None
+    if context.lineage.replayed and node.traits.unordered:
+        refusal = partial(refused, cannot_replay("a later stage", node.traits.unordered))
     try:
         stream = scope.streams[node] = node.run(context, state)
         while True:
@@ -190,8 +193,8 @@ async def _supervise(
             if chunk is None:
                 break
             meter.elements += len(chunk.items)
-            if status.draining:
-                chunk = Chunk(chunk.items, cut_short(node.kind), chunk.tickets)
+            if status.draining or refusal:
+                chunk = chunk._replace(after=refusal or cut_short(node.kind))
             yield chunk
             del chunk  # A large batch should not live on while the next one is made.
         if status.draining:

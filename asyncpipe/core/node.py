@@ -117,7 +117,7 @@ class Node:
             self.declare(lossy=f"{self.name} skips errors, which may not recur")
 
     def declare_replay(self) -> None:
-        """Has a refusal that `Replay` would make come before the first element, not after it."""
+        """Refuses an unordered input before the first element, and not only with it."""
         self._replays = True
         if self.traits.unordered:
             self.declare(unresumable=cannot_replay(self.kind, self.traits.unordered))

@@ -11,7 +11,7 @@ from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
-from asyncpipe.core.chunk import After, State, constant, refused
+from asyncpipe.core.chunk import After, State, constant
 from asyncpipe.core.context import Context, Input
 from asyncpipe.core.errors import StateError
 from asyncpipe.core.history import (
@@ -23,7 +23,7 @@ from asyncpipe.core.history import (
     noted,
     without_note,
 )
-from asyncpipe.core.node import Node, cannot_replay
+from asyncpipe.core.node import Node
 from asyncpipe.core.spans import Mark, Span, Spans, spans
 from asyncpipe.core.stopping import Stopped
 
@@ -84,7 +84,6 @@ class Replay:
         self.oldest, state, self.newest, _ = self._saved
         self.origin = Mark(self.oldest, partial(constant, state))
         self._context, self._ahead = context, ahead
-        self._unordered = source.traits.unordered if isinstance(source, Node) else ""
         self._log = FileLog(context.files_read)
         upstream = context.descend(replayed=True)
         if self.newest > self.oldest:
@@ -99,9 +98,6 @@ class Replay:
         try:
             async with aclosing(source):
                 async for span in source:
-                    if self._unordered:
-                        reason = cannot_replay(name, self._unordered)
-                        span = span._replace(at=partial(refused, reason))
                     if not arrived and span.stop >= self.newest:
                         self._check(span)
                         arrived = True

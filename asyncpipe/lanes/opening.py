@@ -134,8 +134,7 @@ def admit(context: Context, lane: Traits) -> After | None:
         raise ArgumentError("a lane cannot use the GPU: move that stage after the one with lanes")
     check_agreement(lane, context.lineage)
     context.status.learn(lane)
-    problem = lane.unresumable or (lane.unordered if context.lineage.replayed else "")
-    return partial(refused, f"in a lane, {problem}") if problem else None
+    return partial(refused, f"in a lane, {lane.unresumable}") if lane.unresumable else None
 
 
 class _IterableLane(Node):
