@@ -14,6 +14,7 @@ class _Entry(NamedTuple):
     key: Hashable
     resource: Any
     deadline: float
+    close_at_exit: bool
 
 
 class _Store:
@@ -30,10 +31,10 @@ class _Store:
                     return self._entries.pop(index).resource
         return None
 
-    def keep(self, key: Hashable, resource: Any) -> None:
+    def keep(self, key: Hashable, resource: Any, *, close_at_exit: bool = False) -> None:
         """Unless it is taken within `IDLE_SECONDS`, its `close` is called on another thread."""
         with self._changed:
-            self._entries.append(_Entry(key, resource, monotonic() + IDLE_SECONDS))
+            self._entries.append(_Entry(key, resource, monotonic() + IDLE_SECONDS, close_at_exit))
             if not self._is_watched:
                 # Not one of the library's threads, for which the interpreter's exit would wait.
                 threading.Thread(target=self._watch, name="asyncpipe-idle", daemon=True).start()
@@ -46,6 +47,15 @@ class _Store:
             self._changed.notify()
         for entry in entries:
             entry.resource.close()
+
+    def at_exit(self) -> None:
+        """Memory is left to the system, since a thread still freeing it could outlive CUDA."""
+        with self._changed:
+            entries, self._entries = self._entries, []
+        _abandoned.extend(entries)
+        for entry in entries:
+            if entry.close_at_exit:
+                entry.resource.close()
 
     def _watch(self) -> None:
         while (resource := self._next_expired()) is not None:
@@ -63,13 +73,13 @@ class _Store:
 
     def forget(self) -> None:
         """A forked child may not call CUDA, even to free something."""
-        _inherited.extend(self._entries)
+        _abandoned.extend(self._entries)
         _Store.__init__(self)
 
 
-_inherited: list[_Entry] = []
+_abandoned: list[_Entry] = []
 _store = _Store()
 take, keep, release = _store.take, _store.keep, _store.release
-atexit.register(release)  # A decoder must not outlive its library.
+atexit.register(_store.at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_store.forget)

@@ -72,7 +72,7 @@ class GpuRenderer:
                 with consumer.current(), stream:
                     return decoders.decode(images, stream)
             finally:
-                idle.keep(key, decoders)
+                idle.keep(key, decoders, close_at_exit=True)  # Before their libraries go.
         finally:
             self._free_streams.put(name)
 
