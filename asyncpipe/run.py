@@ -100,7 +100,8 @@ class Run(Generic[T]):
 
     def _note_use(self) -> None:
         if self._before + self._count - length_hint(self._items) > _PEEK:
-            epochs.note_use(self._passes[0].node, self._passes[0].lineage)
+            own = self._passes[0]
+            epochs.note_use(own.node, own.lineage, self._engine.context.status)
 
     async def _collect(self) -> list[T]:
         items: list[T] = []

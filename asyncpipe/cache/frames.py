@@ -45,26 +45,30 @@ class Entry(NamedTuple):
     items: list[Any]
     checks: list[int] | None
     # Upstream's history, from each index at which it changes. Version 1 has none.
-    histories: Sequence[tuple[int, tuple[int, ...]]] = ()
+    histories: Sequence[tuple[int, tuple[int, ...]]] = ((0, History(gaps=1)),)
 
     @classmethod
     def of(cls, chunk: Chunk, *, is_lossy: bool, reads_files: bool) -> "Entry":
         count, after = len(chunk.items), chunk.after
         try:
             checks = [checksum(after(index)) for index in range(count)] if is_lossy else None
-            sums = 3 if is_lossy else 2  # Those of the files, and the endings only if they matter.
-            histories = _changes(after, count, sums) if reads_files or is_lossy else ()
+            histories = _changes(after, count, is_lossy) if reads_files or is_lossy else ()
             return cls(chunk.rows, checks, histories)
         except StateError:  # A live source, say: such a pipeline is never resumed.
-            return cls(chunk.rows, None)
+            return cls(chunk.rows, None, ())
 
     def chunk(self, start: int) -> Chunk:
         return Chunk(self.items, partial(_state, start, self.checks, self.histories))
 
 
-def _changes(after: After, count: int, sums: int) -> list[tuple[int, tuple[int, ...]]]:
+def _changes(after: After, count: int, is_lossy: bool) -> list[tuple[int, tuple[int, ...]]]:
     """A history never returns to an earlier value, so halving finds where it changes."""
-    history_at = functools.cache(lambda index: tuple(history_of(after(index)))[:sums])
+
+    @functools.cache
+    def history_at(index: int) -> tuple[int, ...]:
+        history = history_of(after(index))
+        return tuple(history if is_lossy else history._replace(endings=0))  # They change often.
+
     changes, stretches = [0], [(0, count - 1)]
     while stretches:
         first, last = stretches.pop()

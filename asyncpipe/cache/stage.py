@@ -115,10 +115,10 @@ async def _serve(context: Context, stored: Stored, position: int) -> Stream:
 def _check_arrival(saved: State, found: State, log: FileLog) -> None:
     (then, before), (now, history) = without_note(saved), without_note(found)
     checks = {CacheState(*then).check, CacheState(*now).check}
-    # There is no check until a lane that may skip has opened, and no history in version 1.
-    is_known = NO_HISTORY not in (before, history)
-    if len(checks - {0}) > 1 or (is_known and history != before):
-        raise went_another_way("cache", history.minus(before) if is_known else None, log)
+    # There is no check, and may be no history, until a lane that may skip has opened.
+    difference = None if history == NO_HISTORY else history.differs_by(before)
+    if len(checks - {0}) > 1 or difference not in (None, NO_HISTORY):
+        raise went_another_way("cache", difference, log)
 
 
 def _filled(upstream: After, own: After, index: int) -> State:

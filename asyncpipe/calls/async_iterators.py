@@ -7,8 +7,8 @@ from contextlib import aclosing, nullcontext
 from time import perf_counter
 from typing import Any
 
-from asyncpipe.calls.around import Around, awaited_inside
-from asyncpipe.calls.iterators import Lifetimes, Lists, too_short
+from asyncpipe.calls.around import Around, awaited_inside, carrying
+from asyncpipe.calls.iterators import Lists, settle, too_short
 from asyncpipe.core.context import Context
 from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.pace import MOST_BYTES, Demand
@@ -16,6 +16,7 @@ from asyncpipe.core.scope import Signal, ending, is_our_cancel
 from asyncpipe.core.stopping import Stop, Stopped
 from asyncpipe.core.threads import raisable
 from asyncpipe.core.traits import Needs
+from asyncpipe.elements.lifetimes import Lifetimes
 from asyncpipe.elements.reuse import Guard
 
 _SKIPS_A_PASS = 4096
@@ -31,7 +32,7 @@ async def pulled(
     from_any_task: bool,
 ) -> AsyncGenerator[list[Any], None]:
     """From element `skip` on, each in a list. `stop` cancels a wait for the next one."""
-    iterator, left = aiter(iterable), skip
+    iterator, left, around = aiter(iterable), skip, carrying(around)
     waiting: asyncio.Task[Any] | None = None
     cancels = 0  # How many the task had pending, ours included, once `stop` has cancelled it.
 
@@ -79,15 +80,18 @@ async def pulled(
             await iterator.aclose()
 
 
-async def one_by_one(source: Lists, guard: Guard) -> Lists:
+async def one_by_one(source: Lists) -> Lists:
     """One element for each pull, where the next may be taken while that is still in use."""
+    guard = Guard()
     async with aclosing(source):
         while True:
-            before = guard.before_call()
+            before = guard.before_job()
+            guard.before_call()
             if (box := await anext(source, None)) is None:
                 return
-            box[0] = guard.after_call(box, None, before)
-            guard.restore(box)
+            box[0] = guard.after_call(box, None)
+            guard.after_job(box, None, before)
+            guard.settle(box, "copy")
             yield box
 
 
@@ -95,9 +99,9 @@ class AsyncReader:
     """Runs `source` as far as is asked, in one task so that its cancel scopes stay valid."""
 
     def __init__(self, context: Context, source: Lists, needs: Needs) -> None:
-        self._context, self._source, self._held = context, source, needs.held
-        self._demand, self._lifetimes = Demand(context, needs), Lifetimes(needs)
-        self._guard = context.learned(Guard)
+        self._context, self._source, self._needs = context, source, needs
+        self._demand, self._lifetimes = Demand(context, needs), Lifetimes(held=needs.held)
+        self._guard = Guard()
         self._gathered: list[Any] = []
         self._credit = 0  # How many more elements the task may take.
         self._is_done = False
@@ -106,19 +110,20 @@ class AsyncReader:
 
     async def read(self) -> Lists:
         self._context.spawn(self._gather())
-        gathered, fitting = self._gathered, 1
+        gathered, fitting = self._gathered, self._guard.steps_wanted
         room = min(MOST_BYTES, self._context.shared.budget.limit // 8)
         while gathered or not self._is_done:
             if not gathered:
                 if not self._credit:
-                    self._credit = self._lifetimes.allow(min(fitting, self._demand.next_size()))
+                    size = self._demand.next_size(self._guard.steps_wanted)
+                    self._credit = self._lifetimes.allow(min(fitting, size))
                     self._granted.wake()
                 await self._arrived.wait()
                 continue
             items = gathered.copy()
             gathered.clear()
-            self._guard.restore(items, is_last=self._is_done and not self._context.lineage.path)
-            self._lifetimes.note(items[-1])
+            settle(self._guard, items, self._needs, is_over=not self._credit, is_last=self._is_done)
+            self._lifetimes.note(items)
             fitting = max(1, len(items) * room // weigh_all(items))
             count, given_at = len(items), perf_counter()
             yield items
@@ -147,16 +152,23 @@ class AsyncReader:
 
     async def _use_credit(self) -> None:
         gathered, guard, left = self._gathered, self._guard, self._credit
-        checks, deadline = self._held or left > 1, perf_counter() + _MOST_SECONDS
-        before = guard.before_call() if checks else None
+        is_guarded, deadline = self._needs.held or left > 1, perf_counter() + _MOST_SECONDS
+        checks, before = is_guarded and guard.checks_all, guard.before_job()
+        guard.before_call()
         async for box in self._source:
             if not gathered:
                 self._arrived.wake()
             if checks:
-                box[0], checks = guard.after_call(box, None, before), guard.checks_all
+                box[0], checks = guard.after_call(box, None), guard.checks_all
+                guard.before_call()
             gathered.append(box.pop())
             left -= 1
             if not left or perf_counter() > deadline:
-                self._credit = 0
-                return
-        raise StopAsyncIteration
+                break
+        else:
+            left = -1
+        if is_guarded:
+            guard.after_job(gathered, None, before)
+        if left < 0:
+            raise StopAsyncIteration
+        self._credit = 0

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from time import monotonic, perf_counter
 from types import CoroutineType
 from typing import Any
@@ -13,7 +14,9 @@ from asyncpipe.core import checks
 from asyncpipe.core.backoff import backoff
 from asyncpipe.core.meter import Meter
 from asyncpipe.core.scope import Signal, raise_if_cancelled
+from asyncpipe.core.stopping import Stopped
 from asyncpipe.core.threads import raisable
+from asyncpipe.elements.reuse import Guard
 
 Attempt = Callable[[Any], Awaitable[Any]]
 Retryable = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Exception], Any]
@@ -43,14 +46,17 @@ class RateLimit:
 
     async def acquire(self) -> None:
         """Wait until a call is due. None is booked ahead, or a stalled loop would burst."""
-        while True:
-            with self._lock:
-                now = monotonic()
-                wait = self._next - now
-                if wait <= 0:
-                    self._next = (self._next if wait > -_TIMER_SLACK else now) + 1 / self.rate
-                    return
+        while wait := self._take_or_wait():
             await asyncio.sleep(wait)
+
+    def _take_or_wait(self) -> float:
+        """Seconds until a call is due, or 0 for one that the caller may now make."""
+        with self._lock:
+            now = monotonic()
+            if (wait := self._next - now) > 0:
+                return wait
+            self._next = (self._next if wait > -_TIMER_SLACK else now) + 1 / self.rate
+            return 0
 
 
 class Attempts:
@@ -61,7 +67,7 @@ class Attempts:
     ) -> None:
         self._meter, self._retries, self._retry_on, self._rate = meter, retries, retry_on, rate
         self._line = asyncio.Lock()
-        self._closed = threading.Event()
+        self._halted, self._halted_for_threads = asyncio.Event(), threading.Event()
 
     def _backoff(self, error: Exception, failures: int) -> float | None:
         """Seconds to wait after this many failures, or None to give up."""
@@ -81,7 +87,8 @@ class Attempts:
         while True:
             if self._rate is not None:
                 async with self._line:
-                    await self._rate.acquire()
+                    while wait := self._rate._take_or_wait():
+                        await self._sleep(wait)
             try:
                 return await (attempt(item) if failures or begun is None else begun)
             except Exception as error:
@@ -89,7 +96,13 @@ class Attempts:
                 failures += 1
                 if (seconds := self._backoff(error, failures)) is None:
                     raise
-            await asyncio.sleep(seconds)
+            await self._sleep(seconds)
+
+    async def _sleep(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._halted.wait()
+            raise Stopped
 
     def blocking(self, fn: Callable[[Any], Any], if_async: Attempt, item: Any) -> Any:
         """On a thread, where retries then cost nothing until a call fails. Knows no rate."""
@@ -100,15 +113,19 @@ class Attempts:
             except Exception as error:
                 failures += 1
                 seconds = self._backoff(error, failures)
-                if seconds is None or self._closed.wait(seconds):
+                if seconds is None:
                     raise
+                if self._halted_for_threads.wait(seconds):
+                    raise Stopped from None
             else:
                 if type(result) is CoroutineType:
                     return self.awaiting(if_async, item, result)
                 return result
 
-    def close(self) -> None:
-        self._closed.set()
+    def halt(self) -> None:
+        """A call that would have to wait raises `Stopped`, so a resumed run makes it."""
+        self._halted.set()
+        self._halted_for_threads.set()
 
 
 def too_slow(timeout: float | None) -> TimeoutError:
@@ -128,7 +145,7 @@ async def within(timeout: float | None, call: Awaitable[Any]) -> Any:
 
 
 async def call_on(
-    runner: Runner, fn: Callable[[Any], Any], item: Any, timeout: float | None = None
+    runner: Runner, fn: Callable[[Any], Any], item: Any, timeout: float | None, guard: Guard | None
 ) -> Job:
     """One call, timed from when it really begins. Raises what it raised."""
     finished = Signal()
@@ -138,7 +155,7 @@ async def call_on(
         ended.append(job)
         finished.wake()
 
-    job = Job(fn, [item], finish)
+    job = Job(fn, [item], finish, guard=guard)
     runner.submit(job)
     try:
         while not ended:
@@ -153,7 +170,7 @@ async def call_on(
         list(job.rest)
         ended.clear()
     if not job.results:  # Its worker was lost before the call.
-        return await call_on(runner, fn, item, timeout)
+        return await call_on(runner, fn, item, timeout, guard)
     if job.failed:
         raise raisable(job.results.pop().error)
     return job

@@ -114,6 +114,10 @@ class Dispatcher:
         context.scope.defer(self.close)
 
     @property
+    def is_calling(self) -> bool:
+        return bool(self._running_count)
+
+    @property
     def is_working(self) -> bool:
         return bool(self._waiting_count or self._running_count)
 

@@ -16,6 +16,7 @@ class Function(NamedTuple):
     is_ours: bool = False  # It gives new values, and uses no context variables.
     is_guarded: bool = True  # Unless it is ours or a filter, it may reuse what it gives.
     is_cheap: bool = False  # Making it again costs little, so stop() need not prevent it.
+    held: bool = True  # A result may be in use when a later stage asks for the next.
     bare: bool = False  # The state is upstream's alone.
     runner: Callable[[], Runner] | None = None  # In place of the one that the options ask for.
     device: Any = None  # Where the elements are.

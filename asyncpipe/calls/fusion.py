@@ -22,7 +22,6 @@ class Step(NamedTuple):
     place: int  # The iterator has place 0.
     fn: Callable[[Any], Any]
     is_filter: bool
-    tolerant: bool
     meter: Meter
 
 
@@ -112,7 +111,7 @@ class Fusion:
     def __call__(self, iterator: Iterator[Any]) -> Any:
         steps, self._next = self._next, self._plain
         element = next(iterator)
-        for place, fn, is_filter, tolerant, _ in steps:
+        for place, fn, is_filter, _ in steps:
             try:
                 result = fn(element)
                 if type(result) is CoroutineType:
@@ -126,10 +125,7 @@ class Fusion:
             except EndOfJob:
                 raise
             except BaseException as error:
-                halted, self._has_halted = Halted(place, element, Failure(error)), True
-                if tolerant:
-                    return halted
-                raise EndOfJob(halted) from None
+                raise EndOfJob(Halted(place, element, Failure(error))) from None
         return element
 
     def _note_async(self, place: int, call: "CoroutineType[Any, Any, Any]") -> None:

@@ -16,7 +16,6 @@ from asyncpipe.core.node import Node, Plan
 from asyncpipe.core.scope import cancellable, is_our_cancel
 from asyncpipe.core.stopping import Stop
 from asyncpipe.core.traits import Traits
-from asyncpipe.elements.reuse import Guard
 
 
 def traits_of(iterable: Any) -> Traits:
@@ -72,7 +71,7 @@ async def read_iterable(
     if not singly:
         lists = AsyncReader(context, lists, needs).read()
     elif needs.held:
-        lists = one_by_one(lists, context.learned(Guard))
+        lists = one_by_one(lists)
     async with aclosing(lists):
         async for items in lists:
             yield items

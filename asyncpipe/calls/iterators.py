@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe.calls.around import Around
+from asyncpipe.calls.around import Around, carrying
 from asyncpipe.calls.fusion import EndOfJob, Fusion
 from asyncpipe.calls.job import PATIENCE, Failure, Job
 from asyncpipe.calls.runners import ThreadRunner
@@ -23,7 +23,7 @@ from asyncpipe.core.stopping import Stop
 from asyncpipe.core.threads import raisable
 from asyncpipe.core.traits import Needs
 from asyncpipe.core.tree import table_problem
-from asyncpipe.elements import snapshots
+from asyncpipe.elements.lifetimes import Lifetimes
 from asyncpipe.elements.reuse import WATCHED_CALLS, Guard
 
 Lists = AsyncGenerator[list[Any], None]
@@ -47,7 +47,7 @@ class OneThread:
     """Makes calls in order on one thread, in jobs that are cut short if they take long."""
 
     def __init__(self, context: Context, around: Around, group: Fusion | None = None) -> None:
-        self._context, self._group = context, group
+        self._context, self._group, around = context, group, carrying(around)
         self._runner = ThreadRunner(around) if group is None else group.thread(around)
         self._size = context.learned(_JobSize)
         self._finished = Signal()
@@ -101,7 +101,7 @@ class Lookups(OneThread):
             results = job.results
             if job.failed:
                 self._error = raisable(results.pop().error)
-            guard.restore(results)
+            guard.settle(results, "copy arrays")
         return results
 
 
@@ -117,7 +117,8 @@ class IteratorThread(OneThread):
         self._needs = needs
         self._fusion: Fusion | None = None
         self._generator: Generator[Any, None, None] | None = None
-        self._lifetimes = Lifetimes(needs)
+        self._lifetimes = Lifetimes(held=needs.held)
+        self.guard = Guard()
 
     def limit_to_demand(self) -> None:
         """From now on, what is read may be live, or valid only until the next step."""
@@ -164,9 +165,11 @@ class IteratorThread(OneThread):
     def _begin(self, generator: Generator[Any, None, None], is_guarded: bool) -> Job:
         size, guard = self._size.elements, None
         if self.demand is not None:
-            size = self._lifetimes.allow(min(size, self.demand.next_size()))
+            size = self._lifetimes.allow(
+                min(size, self.demand.next_size(self.guard.steps_wanted if is_guarded else 1))
+            )
         if is_guarded and (self._needs.held or size > 1):
-            guard = self._context.learned(Guard)
+            guard = self.guard
         if self._fusion is not None:
             self._fusion.begin_job()
         return self._submit(self._fusion or next, [generator] * size, guard)
@@ -188,9 +191,9 @@ class IteratorThread(OneThread):
             items.pop()
         job.collected += len(items)
         if job.guard is not None:
-            job.guard.restore(items, is_last=is_last and not self._context.lineage.path)
+            settle(job.guard, items, self._needs, is_over=self._job is None, is_last=is_last)
         if items and self.demand is not None:
-            self._lifetimes.note(items[-1])
+            self._lifetimes.note(items)
         return self._fusion.block(items) if self._fusion else items
 
     async def _close(self) -> None:
@@ -206,25 +209,10 @@ class IteratorThread(OneThread):
                 await closed.wait(_CLEANUP_SECONDS)
 
 
-class Lifetimes:
-    """Where no stage holds elements, one that a copy cannot stand in for is taken singly."""
-
-    def __init__(self, needs: Needs) -> None:
-        self._is_open = not needs.held
-        self._singly = False
-        self._previous: Any = None
-
-    def allow(self, size: int) -> int:
-        if size > 1 and not self._singly:
-            self._is_open, self._previous = False, None
-        return 1 if self._singly else size
-
-    def note(self, element: Any) -> None:
-        if self._is_open and not self._singly:
-            is_opaque = snapshots.is_opaque(element)
-            again = is_opaque and element is self._previous
-            self._singly = again or snapshots.lasts_one_step(element)
-            self._previous = element if is_opaque else None
+def settle(guard: Guard, items: list[Any], needs: Needs, *, is_over: bool, is_last: bool) -> None:
+    """For an iterator's elements. `is_over` means that no step is in progress."""
+    is_safe = is_last or (is_over and not needs.held)
+    guard.settle(items, "original" if is_safe else "copy", is_kept=not is_safe)
 
 
 def elements(iterable: Iterable[Any], skip: int, stop: Stop) -> Generator[Any, None, None]:
@@ -233,7 +221,11 @@ def elements(iterable: Iterable[Any], skip: int, stop: Stop) -> Generator[Any, N
         raise ElementError(problem)
     iterator = iter(iterable)
     try:
-        if skip and sum(1 for _ in islice(iterator, skip)) < skip:
+        skipped = 0
+        for _ in islice(iterator, skip):
+            skipped += 1
+            stop.check()
+        if skipped < skip:
             raise too_short(skip)
         stop.check()
         yield from islice(iterator, None)  # Bare, this would also close a file.

@@ -9,12 +9,12 @@ from typing import Any
 
 from asyncpipe.calls.overruns import patrol
 from asyncpipe.core.scope import raise_if_cancelled
-from asyncpipe.elements.reuse import Guard, Reused
+from asyncpipe.elements.reuse import Guard, NoResult, Reused
 
 PATIENCE = 5  # A job is cut short after this many times its budget.
 
 
-class Failure:
+class Failure(NoResult):
     """Stands among the results for a call that raised."""
 
     __slots__ = ("error", "fatal")
@@ -132,38 +132,36 @@ class Job:
             return
         fn, rest, results, guard = self.fn, self.rest, self.results, self.guard
         cpu = thread_time()
-        self._watch()
+        before = self._watch()
         while length_hint(rest):
             try:
-                for item in rest if guard else ():
-                    assert guard is not None
-                    results.append(guard.call(fn, item))
-                    if not guard.checks_all:
-                        break
+                if guard is not None and guard.checks_all:
+                    for item in rest:
+                        results.append(guard.call(fn, item))
+                        if not guard.checks_all:
+                            break
                 for item in rest:
                     results.append(fn(item))
             except BaseException as error:
                 if not self.fail(error):
                     break
-        self._end()
+        self._end(before)
         self.cpu_seconds = thread_time() - cpu
 
     async def run_async(self) -> None:
         if not self.begin():
             return
         fn, rest, results, guard = self.fn, self.rest, self.results, self.guard
-        self._watch()
+        before = self._watch()
         try:
             while length_hint(rest):
                 try:
-                    for item in rest if guard else ():
-                        assert guard is not None
-                        before = guard.before_call()
-                        results.append(guard.after_call([await fn(item)], item, before))
-                        if not guard.checks_all:
-                            break
                     for item in rest:
-                        results.append(await fn(item))
+                        if guard is not None and guard.checks_all:
+                            guard.before_call()
+                            results.append(guard.after_call([await fn(item)], item))
+                        else:
+                            results.append(await fn(item))
                 except BaseException as error:
                     # Only a cancel of ours ends a worker. Any other is this call's failure.
                     if isinstance(error, GeneratorExit):
@@ -172,13 +170,16 @@ class Job:
                     if not self.fail(error):
                         break
         finally:
-            self._end()
+            self._end(before)
 
-    def _watch(self) -> None:
+    def _watch(self) -> Any:
         if self.size > 1:
             patrol.watch(self.cut_short, self.began + PATIENCE * self.budget)
+        return self.guard and self.guard.before_job()
 
-    def _end(self) -> None:
+    def _end(self, before: Any) -> None:
+        if self.guard is not None and self.results:
+            self.guard.after_job(self.results, self.items[len(self.results) - 1], before)
         if len(self.items) > 1:
             patrol.forget(self.cut_short)
         if self._is_cut:

@@ -63,7 +63,11 @@ class Calling(Node):
     def call_each(self, context: Context, state: State, fn: Any, **how: Any) -> Stream:
         """`how` are the further fields of a `Function`."""
         batch_size = self.needs.batch_size if self.stacks else 0
-        usual = {"is_async": self.is_async, "device": self.source.traits.device}
+        usual = {
+            "is_async": self.is_async,
+            "device": self.source.traits.device,
+            "held": self.needs.held,
+        }
         function = Function(fn, batch_size=batch_size, fusion=self.fusion, **usual | how)
         return call_each(context, self.source.open_ahead, state, function, self.calls)
 

@@ -15,6 +15,7 @@ from asyncpipe.calls.dispatch import Dispatcher
 from asyncpipe.calls.options import Calls
 from asyncpipe.calls.runners import LoopRunner, Runner, TaskRunner, ThreadRunner
 from asyncpipe.core.context import Context
+from asyncpipe.elements.reuse import Guard
 
 
 class Placement:
@@ -60,7 +61,7 @@ class Placement:
         elif calls.one_by_one and not on_threads:
             runner = self._task_runner(plain)
             runner.placement = plain.placement
-            fn = self._attempted(partial(self._call_on, plain, runner, fn))
+            fn = self._attempted(partial(self._call_on, plain, runner, options.pop("guard"), fn))
         elif may_be_async:
             if_async = self._awaiting(partial(_settled, fn))
             if calls.retries:
@@ -73,6 +74,10 @@ class Placement:
             promote = partial(self._promoted, dispatcher, plain, if_async)
             dispatcher.promote, dispatcher.around = functools.cache(promote), self._around
         return dispatcher
+
+    def halt(self) -> None:
+        if self._calls.retries or self._calls.rate:
+            self._attempts.halt()
 
     def _promoted(self, owner: Dispatcher, plain: Runner, fn: Attempt) -> tuple[Runner, Attempt]:
         runner = self._task_runner(plain)
@@ -94,16 +99,18 @@ class Placement:
     def _attempts(self) -> Attempts:
         calls = self._calls
         attempts = Attempts(self._context.meter, calls.retries, calls.retry_on, calls.rate)
-        self._context.scope.defer(attempts.close)
+        self._context.scope.defer(attempts.halt)
         return attempts
 
     def _attempted(self, fn: Attempt) -> Attempt:
         calls = self._calls
         return partial(self._attempts.awaiting, fn) if calls.retries or calls.rate else fn
 
-    async def _call_on(self, plain: Runner, tasks: Runner, fn: Any, item: Any) -> Any:
+    async def _call_on(
+        self, plain: Runner, tasks: Runner, guard: Guard | None, fn: Any, item: Any
+    ) -> Any:
         plain.limit = tasks.limit or 1
-        job = await call_on(plain, fn, item, self._calls.timeout)
+        job = await call_on(plain, fn, item, self._calls.timeout, guard)
         self._context.meter.cpu_seconds += job.cpu_seconds
         if type(job.results[0]) is CoroutineType:
             return await self._awaiting(lambda _: job.results.pop())(item)

@@ -15,14 +15,15 @@ from asyncpipe.calls.options import Calls
 from asyncpipe.calls.outputs import Delivery, Outputs
 from asyncpipe.calls.placement import Placement
 from asyncpipe.calls.tickets import Call, Tickets, call_isolated
+from asyncpipe.core import faults
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context, Input
 from asyncpipe.core.scope import is_our_cancel
 from asyncpipe.core.spans import Span
 from asyncpipe.core.stopping import Stopped
-from asyncpipe.elements.reuse import Guard
+from asyncpipe.elements.reuse import Guard, Reused
 
-_VERDICT_SECONDS = 0.01
+_VERDICT_SECONDS = 0.02
 
 
 async def call_each(
@@ -44,6 +45,7 @@ class _Stream:
     """A task feeds the dispatcher, and `next` waits for what comes back."""
 
     _dispatcher: Dispatcher
+    _placement: Placement
 
     def __init__(
         self, context: Context, source: Input, state: State, function: Function, calls: Calls
@@ -53,7 +55,9 @@ class _Stream:
         self._tickets = Tickets(context, source) if calls.served else None
         self._isolates = calls.served and not function.is_ours
         may_reuse = function.is_guarded and not (function.is_ours or function.is_filter)
-        self._guard = context.learned(Guard) if may_reuse else None
+        self._guard = None
+        if may_reuse:
+            self._guard = Guard(strict=True) if calls.served else context.learned(Guard)
         self._fusion: Fusion | None = None
         self._has_started = self._is_asked = self._is_fed = False
         self._error: BaseException | None = None
@@ -97,12 +101,11 @@ class _Stream:
             return function.fn((element, function.key, next(positions)))
 
         fn = function.fn if function.key is None else numbered
-        tolerant = self._calls.on_error != "raise"
-        return Step(function.fusion[1], fn, function.is_filter, tolerant, self._context.meter)
+        return Step(function.fusion[1], fn, function.is_filter, self._context.meter)
 
     def _start(self, first: list[Span]) -> None:
         context, function, calls = self._context, self._function, self._calls
-        placement = Placement(context, calls, self._around)
+        placement = self._placement = Placement(context, calls, self._around)
         if self._fusion is not None and self._fusion.was_used:
             runner = self._fusion.thread(self._around)  # The function stays where it began.
         elif function.runner is not None:
@@ -122,8 +125,7 @@ class _Stream:
         )
         if self._tickets is not None:
             self._dispatcher.wanted = self._tickets.are_wanted
-        context.stop.listeners.add(self._halt_if_due)
-        context.scope.defer(partial(context.stop.listeners.discard, self._halt_if_due))
+        context.on_stop(self._halt_if_due)
         context.spawn(self._feed(first))
         self._has_started = True
 
@@ -137,6 +139,7 @@ class _Stream:
             return
         if context.meter.busy_seconds >= context.meter.busiest_upstream():
             dispatcher.halt()
+            self._placement.halt()
             dispatcher.room.wake()
             dispatcher.supply.wake()
 
@@ -199,19 +202,31 @@ class _Stream:
             await dispatcher.supply.wait()
         self._is_asked = False
         if self._guard is not None:
-            await self._restore_originals(self._guard, outcomes)
+            await self._settle(self._guard, outcomes)
         return outcomes
 
-    async def _restore_originals(self, guard: Guard, outcomes: list[Outcome]) -> None:
-        """The first results wait a moment, to learn if they can be delivered without a copy."""
+    async def _settle(self, guard: Guard, outcomes: list[Outcome]) -> None:
+        """The first results wait for a few more calls, which show if they need to be copies."""
         dispatcher, context = self._dispatcher, self._context
-        is_waited_for = context.status.on_demand or self._calls.served
-        while guard.is_undecided and not is_waited_for:
+        while guard.is_undecided and not self._calls.served:
             self._verdict_due = self._verdict_due or perf_counter() + _VERDICT_SECONDS
             left = self._verdict_due - perf_counter()
-            if left <= 0 or (self._is_fed and not dispatcher.is_working):
+            if not dispatcher.is_working and (self._is_fed or context.status.on_demand):
                 break
-            await dispatcher.supply.wait(left)
-        is_last = self._is_fed and not dispatcher.is_working and not context.lineage.path
-        for outcome in outcomes:
-            guard.restore(outcome.results, is_last=is_last)
+            waits_for_one = dispatcher.is_calling and guard.knows_nothing and self._calls.ordered
+            if left <= 0 and not waits_for_one:
+                break
+            await dispatcher.supply.wait(left if left > 0 else None)
+            if self._calls.buffer_size is None and not outcomes[-1].failed:
+                outcomes += dispatcher.collect()
+        # No call follows while these are in use, if the input has ended or waits to be asked.
+        has_ended = self._is_fed and not context.lineage.path
+        is_asked = context.status.on_demand and not self._function.held
+        is_safe = not dispatcher.is_working and (has_ended or is_asked)
+        try:
+            for outcome in outcomes:
+                guard.settle(
+                    outcome.results, "original" if is_safe else "copy arrays", is_kept=not is_safe
+                )
+        except Reused as error:
+            raise faults.locate(error, context, f"from element {outcomes[0].start} on") from None

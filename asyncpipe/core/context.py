@@ -143,6 +143,11 @@ class Context:
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return self.scope.spawn(work)
 
+    def on_stop(self, listener: Callable[[], object]) -> None:
+        """Call it on the loop if `stop()` comes while this stage is open."""
+        self.stop.listeners.add(listener)
+        self.scope.defer(partial(self.stop.listeners.discard, listener))
+
     def hold(self) -> Hold:
         """A share of the memory budget, given back when this stage ends."""
         hold = Hold(self.shared.budget, self.meter)
@@ -177,6 +182,7 @@ async def _supervise(
     refusal = None
     if context.lineage.replayed and node.traits.unordered:
         refusal = partial(refused, cannot_replay("a later stage", node.traits.unordered))
+    meter.open += 1
     try:
         stream = scope.streams[node] = node.run(context, state)
         while True:
@@ -203,5 +209,6 @@ async def _supervise(
         if not (ends_at_stop and status.consumer and status.consumer.drain()):
             raise
     finally:
+        meter.open -= not context.stop.requested
         disown()
         await scope.close()

@@ -8,6 +8,7 @@ from asyncpipe.core.chunk import After, Chunk, State, constant
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import Node
 from asyncpipe.core.spans import state_at
+from asyncpipe.core.stopping import Status
 
 
 class Cursor:
@@ -46,7 +47,8 @@ class InputCursor(Cursor):
 
     def __init__(self, context: Context, source: Node, state: State, slot: int) -> None:
         super().__init__(state)
-        self._stream = context.open_ahead(source, state, slot)
+        self.status = Status(consumer=context.status)  # Of this input alone.
+        self._stream = context.replace(status=self.status).open_ahead(source, state, slot)
         self._buffer = None
         if not source.traits.on_demand:
             self._buffer = Buffer(context, self._stream, optional=True)

@@ -24,6 +24,7 @@ class History(NamedTuple):
     versions: int = 0  # The sum of a hash of each file's name and version.
     weighted: int = 0  # The same, with each term multiplied by a hash of the name alone.
     endings: int = 0  # The sum of a hash of the last state of each input that is used up.
+    gaps: int = 0  # How many caches of version 1, which kept no history, the way has led through.
 
     @classmethod
     def of_file(cls, identity: str, version: str) -> History:
@@ -35,10 +36,15 @@ class History(NamedTuple):
             (self[0] + sign * other[0]) % _PRIME,
             (self[1] + sign * other[1]) % _PRIME,
             (self[2] + sign * other[2]) % _PRIME,
+            (self[3] + sign * other[3]) % _PRIME,
         )
 
     def minus(self, other: History) -> History:
         return self.plus(other, -1)
+
+    def differs_by(self, saved: History) -> History | None:
+        """None if they cannot be compared. A checkpoint of version 1 has no history either."""
+        return None if saved == NO_HISTORY or saved.gaps or self.gaps else self.minus(saved)
 
     def changed_file(self, versions: Mapping[str, str]) -> str | None:
         """In the difference of two histories: which of these files is the one that changed.

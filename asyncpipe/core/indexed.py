@@ -78,6 +78,7 @@ class Index(NamedTuple):
     order: Order
     take: Callable[[Indices], Awaitable[Block]]
     element_bytes: int = 1
+    least: int = 1  # How many to ask for at once.
 
 
 def at_once(take: Callable[[Indices], Block]) -> Callable[[Indices], Awaitable[Block]]:
@@ -102,11 +103,11 @@ class Indexed(Node):
         return []
 
     async def run(self, context: Context, state: State) -> Stream:
-        order, take, element_bytes = await self.index(context)
+        order, take, element_bytes, least = await self.index(context)
         position, upstream, pace = order.resume(state), self.meters(context.meter), Pace(context)
         while position < order.length:
             context.stop.check()
-            count = 1 if self.traits.on_demand else pace.next_size(element_bytes)
+            count = 1 if self.traits.on_demand else max(least, pace.next_size(element_bytes))
             try:
                 items = await take(order.indices(position, count))
             except BaseException as error:

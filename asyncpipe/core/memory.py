@@ -23,13 +23,18 @@ _DEPTH = 5
 _COLLECTIONS = (deque, set, frozenset)
 _MOST_VIEWS = 16  # A base with more holders than this is a table or a batch.
 _LARGEST_BORROWED = 64 << 20
+_MOST_FIELDS = 4096  # In one weighing, since records may refer to each other.
 
-# The views met in one weighing, each with the number of values that it was sampled for.
-_Views = list[tuple[Any, float]]
 # The tensors with which each storage was first met; empty once others have shared it.
 _first_viewers: "weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]]" = (
     weakref.WeakKeyDictionary()
 )
+
+
+class _Views(list[tuple[Any, float]]):
+    """Those met in one weighing, each with the number of values that it was sampled for."""
+
+    fields_seen = 0
 
 
 def default_limit() -> int:
@@ -39,13 +44,13 @@ def default_limit() -> int:
 
 def weigh_all(items: Sequence[Any], depth: int = _DEPTH) -> int:
     """About how many bytes the items hold, judged from a few that are spread among them."""
-    views: _Views = []
+    views = _Views()
     total = _sampled(items, depth, views, 1)
     return total + _kept_alive(views) if views else total
 
 
 def weigh(value: Any, depth: int = _DEPTH) -> int:
-    views: _Views = []
+    views = _Views()
     total = _total((value,), depth, views, 1)
     return total + _kept_alive(views) if views else total
 
@@ -80,7 +85,9 @@ def _total(values: Iterable[Any], depth: int, views: _Views, scale: float) -> in
             elif isinstance(value, _RECORDS):
                 # A copy, since another thread may be editing the dict.
                 fields = list(islice(value.values() if isinstance(value, dict) else value, _FIELDS))
-                total += _total(fields, depth - 1, views, scale) * len(value) // (len(fields) or 1)
+                views.fields_seen += len(fields)
+                below = depth - 1 if views.fields_seen < _MOST_FIELDS else 0
+                total += _total(fields, below, views, scale) * len(value) // (len(fields) or 1)
             else:
                 total += _weigh_object(value, depth, views, scale)
         except Exception:  # Not every object can tell: a sparse tensor's nbytes raises.

@@ -11,6 +11,7 @@ class Meter:
         self.kind = kind
         self.children: dict[tuple[int, str], Meter] = {}
         self.elements = 0
+        self.open = 0  # How many of its streams are, or were when stop() came.
         # Each pull subtracts its start and adds its end, so that one in progress counts too.
         self.pull_clock = 0.0
         self.pulls_open = 0
@@ -37,8 +38,8 @@ class Meter:
         return self.pull_clock + self.pulls_open * now
 
     def busiest_upstream(self) -> float:
-        """The most `busy_seconds` of any stage that feeds this one."""
-        children = list(self.children.values())
+        """The most `busy_seconds` of any stage that still feeds this one."""
+        children = [child for child in self.children.values() if child.open]
         return max(
             [max(each.busy_seconds, each.busiest_upstream()) for each in children], default=0
         )

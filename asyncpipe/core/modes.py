@@ -26,7 +26,7 @@ class Modes(NamedTuple):
         )
         autocast = tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
         modes = cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
-        return None if modes == (True, False, ()) else modes
+        return None if modes == DEFAULT_MODES else modes
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -45,3 +45,6 @@ class Modes(NamedTuple):
             return fn(argument)
         with self.entered():
             return fn(argument)
+
+
+DEFAULT_MODES = Modes(grad=True, inference=False, autocast=())

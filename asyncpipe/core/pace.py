@@ -68,10 +68,12 @@ class Demand:
         self._bound = MOST_ELEMENTS if needs.most_ahead is None else needs.most_ahead // 2
         self._left = needs.most
 
-    def next_size(self) -> int:
+    def next_size(self, least_if_held: int = 1) -> int:
         use = self._use
         size = min(self._bound, int(use.elements * _AHEAD_SECONDS / (use.seconds or 1)))
-        if not self._held:  # A loop that takes a few and breaks must leave the rest untouched.
+        if self._held:
+            size = max(size, min(self._bound, least_if_held))
+        else:  # A loop that takes a few and breaks must leave the rest untouched.
             size = min(size, use.total // _GROWTH if use.total >= _SINGLE_AT_FIRST else 1)
         return max(1, size if self._left is None else min(size, self._left))
 

@@ -116,13 +116,9 @@ class Replay:
 
     def _check(self, span: Span) -> None:
         state = span.at(self.newest)
-        # A checkpoint of version 1 has no history to compare.
-        known = self._history != NO_HISTORY
-        difference = history_of(state).minus(self._history) if known else NO_HISTORY
-        if difference != NO_HISTORY or checksum(state) != self._saved.newest_checksum:
-            raise went_another_way(
-                self._context.meter.name, difference if known else None, self._log
-            )
+        difference = history_of(state).differs_by(self._history)
+        if difference not in (None, NO_HISTORY) or checksum(state) != self._saved.newest_checksum:
+            raise went_another_way(self._context.meter.name, difference, self._log)
         self._log.close()
 
 

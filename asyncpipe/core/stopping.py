@@ -47,18 +47,21 @@ class Status:
 
     __slots__ = (
         "_buffers", "_seed", "consumer", "draining", "input_may_be_live", "lossy", "may_be_live",
-        "on_demand", "random",
+        "on_demand", "random", "repeats",
     )  # fmt: skip
 
     def __init__(self, node: Node | None = None, consumer: Status | None = None) -> None:
         traits = node.traits if node else Traits.merged([])
         self.consumer = consumer
-        self.may_be_live = self.input_may_be_live = traits.may_be_live
+        self.may_be_live = self.input_may_be_live = False  # Until such a source is opened.
+        self.repeats = traits.repeats
         self.on_demand, self.lossy = traits.on_demand, bool(traits.lossy)
         self.random = False  # A lane has had a random stage.
         self.draining = False  # It is giving what it held when its input stopped.
         self._seed = node and node.seed
         self._buffers = bool(node and node.buffers)
+        if node and traits.may_be_live and not node.inputs:
+            self.learn(Traits(may_be_live=True))
 
     def learn(self, lane: Traits) -> None:
         """Tell this stage, and all after it, of a lane that it has opened."""
@@ -70,6 +73,7 @@ class Status:
             status.may_be_live |= lane.may_be_live
             status.input_may_be_live |= lane.may_be_live and status is not self
             status.lossy |= bool(lane.lossy)
+            status.repeats |= lane.repeats
             status.random |= bool(lane.random_stages)
             if status.random and status._seed:
                 status._seed.counts = True
@@ -77,7 +81,12 @@ class Status:
 
     def as_traits(self) -> Traits:
         lossy = "a lane skips errors" if self.lossy else ""
-        return Traits(may_be_live=self.may_be_live, lossy=lossy, random_stages=self.random)
+        return Traits(
+            may_be_live=self.may_be_live,
+            lossy=lossy,
+            random_stages=self.random,
+            repeats=self.repeats,
+        )
 
     def drain(self) -> bool:
         """An input has stopped. Must the stage give what it holds, at the price of its state?"""

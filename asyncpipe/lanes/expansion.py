@@ -2,20 +2,21 @@
 
 import inspect
 from bisect import bisect_right
+from collections import deque
 from collections.abc import AsyncIterable, Callable, Generator, Iterable
 from types import GeneratorType
 from typing import Any, NamedTuple
 
 from asyncpipe.calls.iterables import traits_of
 from asyncpipe.calls.iterators import is_container
+from asyncpipe.calls.job import Failure
 from asyncpipe.core.chunk import After, State
 from asyncpipe.core.context import Context
 from asyncpipe.core.history import Finished
 from asyncpipe.core.replay import around
 from asyncpipe.core.stopping import Stop
 from asyncpipe.core.tree import table_problem
-from asyncpipe.elements import snapshots
-from asyncpipe.elements.reuse import Guard
+from asyncpipe.elements.reuse import WATCHED_CALLS, Guard
 from asyncpipe.lanes.opening import Whole, admit, is_in_memory, not_a_lane, read_if_small
 
 
@@ -58,37 +59,41 @@ class Positions:
         return self._finished[bisect_right(self._changes, lane) - 1].mark(lambda _: state)(0)
 
 
-class _ResultGuard(Guard):
-    """For what the function returns, as opposed to the elements of that."""
-
-
 class Expansion:
     """Gives the elements of one lane after another, and halts at one that it leaves to the loop."""
 
     def __init__(self, context: Context, fn: Callable[[Any], Any], positions: Positions) -> None:
         self._context, self._fn, self._positions = context, fn, positions
-        self._guard = context.learned(_ResultGuard)
+        self._guard = context.learned(Guard)  # Of what the function returns.
+        self._ahead: deque[Any] = deque()  # Lanes that were made early.
         self.left_over: list[Any] = []
 
     def elements(
-        self, items: list[Any], stop: Stop, *, is_resumed: bool, reads_iterators: bool
+        self, items: list[Any], stop: Stop, *, is_resumed: bool, guard: Guard | None
     ) -> Generator[Any, None, None]:
-        fn, guard, positions, count = self._fn, self._guard, self._positions, 0
+        """`guard` watches the elements. Without one, an iterator is left to the loop."""
+        fn, results, positions, count = self._fn, self._guard, self._positions, 0
         starts = positions.starts
-        for item in items:
+        ahead, at_once = self._ahead, 1 if is_resumed else WATCHED_CALLS + 1
+        for index, item in enumerate(items):
             if stop.requested:
                 stop.check()
             starts.append(count)
-            lane = self._guarded_call(item) if guard.checks_all else fn(item)
+            if results.checks_all or ahead:
+                lane = self._guarded_lane(items[index : index + at_once])
+            else:
+                lane = fn(item)
             if not is_resumed and (type(lane) is list or is_in_memory(lane)):
                 count += len(lane)
                 yield from lane
                 continue
             if type(lane) is not GeneratorType and not is_resumed:
                 lane = self._prepared(lane)
-            if is_resumed or _needs_loop(lane) or not (reads_iterators or is_container(lane)):
+            if is_resumed or _needs_loop(lane) or not (guard or is_container(lane)):
                 self.left_over.append(lane)
                 return
+            if guard is not None and guard.checks_all:
+                guard.start_over()
             try:
                 for element in lane:
                     count += 1
@@ -97,11 +102,30 @@ class Expansion:
                 if type(lane) is GeneratorType:
                     lane.close()
 
+    def _guarded_lane(self, items: list[Any]) -> Any:
+        """The lane of the first item. Calls for the next ones show if it needs to be a copy."""
+        ahead, guard = self._ahead, self._guard
+        if not ahead:
+            lanes = [self._guarded_call(items[0])]
+            for item in items[1:]:
+                if not guard.is_undecided or type(lanes[-1]) is not list:
+                    break
+                try:
+                    lanes.append(self._guarded_call(item))
+                except Exception as error:
+                    lanes.append(Failure(error))
+            guard.settle(lanes, "copy arrays")
+            ahead += lanes
+        if type(lane := ahead.popleft()) is Failure:
+            raise lane.error
+        return lane
+
     def _guarded_call(self, item: Any) -> Any:
+        self._guard.before_call()
         box = [self._fn(item)]
-        # A list that is kept is no danger, since its elements are taken before the next call.
-        is_kept = type(box[0]) is list and snapshots.is_borrowed(box)
-        return box[0] if is_kept else self._guard.after_call(box, item, None)
+        if type(box[0]) is list:  # Only its elements are kept, so the list itself may be reused.
+            box[0] = box[0].copy()
+        return self._guard.after_call(box, item)
 
     def _prepared(self, lane: Any) -> Any:
         """A small file as its records. Notes the state of a lane if that is more than a count."""

@@ -8,6 +8,7 @@ from asyncpipe.core.context import Lineage
 from asyncpipe.core.node import Node
 from asyncpipe.core.randomness import Seed
 from asyncpipe.core.ranks import check_agreement
+from asyncpipe.core.stopping import Status
 
 _counting = threading.Lock()
 
@@ -33,8 +34,8 @@ def count_pass(node: Node, epoch: int | None, saved: Mapping[str, Any] | None) -
     return Lineage(epoch, numbered, again, dealt=saved["dealt"] if saved else 0)
 
 
-def note_use(node: Node, lineage: Lineage) -> None:
+def note_use(node: Node, lineage: Lineage, status: Status) -> None:
     """The pass has given more than a first look, so another that ranks cannot number is refused."""
-    if node.traits.repeats and not lineage.numbered:
+    if (node.traits.repeats or status.repeats) and not lineage.numbered:
         for seed in seeds_of(node):
             seed.used = True

@@ -7,7 +7,8 @@ import numpy as np
 
 from asyncpipe.core import tree
 from asyncpipe.core.errors import ElementError
-from asyncpipe.cuda.leaves import is_tensor, map_arrays
+from asyncpipe.cuda.leaves import is_tensor
+from asyncpipe.elements import snapshots
 
 _INT64_END = 1 << 63
 _SIMPLE = frozenset({float, bool, str, bytes, type(None)})
@@ -58,23 +59,19 @@ def _form(value: Any) -> object:
 
 def detached(rows: list[Any]) -> list[Any]:
     """The rows with memory of their own. A view would carry the whole batch into a pickle."""
-    return [map_arrays(_own_copy, row) if _has_view(row) else row for row in rows]
+    return [
+        row if type(row) in _SIMPLE or isinstance(row, int | np.number) else _detached(row)
+        for row in rows
+    ]
 
 
-def _has_view(value: Any) -> bool:
-    if type(value) is int or type(value) in _SIMPLE or isinstance(value, np.number):
-        return False
-    parts = value if type(value) is list else (tree.branches(value) or {}).values()
-    return _is_view(value) or any(map(_has_view, parts))
+def _detached(row: Any) -> Any:
+    views = filter(_is_view, snapshots.parts_of(row))
+    copies = {id(view): view.clone() if is_tensor(view) else view.copy() for view in views}
+    return snapshots.with_copies(row, copies) if copies else row
 
 
 def _is_view(leaf: Any) -> bool:
     if is_tensor(leaf):
         return bool(leaf.is_sparse or leaf.untyped_storage().nbytes() > leaf.nbytes)
     return hasattr(type(leaf), "strides") and getattr(leaf, "base", None) is not None
-
-
-def _own_copy(leaf: Any) -> Any:
-    if not _is_view(leaf):
-        return leaf
-    return leaf.clone() if is_tensor(leaf) else leaf.copy()

@@ -11,6 +11,7 @@ from asyncpipe.calls.around import around_calls
 from asyncpipe.calls.iterators import Lookups
 from asyncpipe.core.context import Context
 from asyncpipe.core.indexed import Index, Indexed, Order, at_once
+from asyncpipe.elements.reuse import WATCHED_CALLS
 
 
 class FromSequence(Indexed):
@@ -29,4 +30,6 @@ class FromSequence(Indexed):
         if self._is_plain:
             return Index(order, at_once(lambda at: [data[index] for index in at.tolist()]))
         thread, look_up = Lookups(context, around_calls(context)), partial(getitem, data)
-        return Index(order, lambda at: thread.first_few(look_up, at.tolist()))
+        return Index(
+            order, lambda at: thread.first_few(look_up, at.tolist()), least=WATCHED_CALLS + 1
+        )

@@ -19,14 +19,13 @@ from asyncpipe.core import faults
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentTypeError
-from asyncpipe.core.history import History, checksum, without_note
+from asyncpipe.core.history import NO_HISTORY, History, checksum, history_of, without_note
 from asyncpipe.core.node import Node
 from asyncpipe.core.replay import Replay, bookmark
 from asyncpipe.core.scope import is_our_cancel
 from asyncpipe.core.spans import Mark
 from asyncpipe.core.stopping import Stop, Stopped, cut_short
 from asyncpipe.core.traits import Needs
-from asyncpipe.elements.reuse import Guard
 
 Read = tuple[int, After]  # The fields of a `Mark`.
 
@@ -63,13 +62,14 @@ class Apply(Node):
             needs = self.needs if self.traits.on_demand else Needs()
             lists = AsyncReader(context, lists, needs).read()
         elif self.needs.held:
-            lists = one_by_one(lists, context.learned(Guard))
+            lists = one_by_one(lists)
         try:
             async with aclosing(lists):
                 async for items in lists:
                     reads = feed.reads[: len(items)]
                     del feed.reads[: len(items)]
-                    yield Chunk(items, partial(_state, given, feed.origin, reads))
+                    is_timed = feed.reads_in_background
+                    yield Chunk(items, partial(_state, given, feed.origin, reads, is_timed))
                     given += len(items)
                     del items
         except BaseException as error:
@@ -93,18 +93,23 @@ class _Feed:
         self._read: Read = self.origin
         self.reads: list[Read] = []
         self.stop = Stop()  # Ends the function where it stands.
-        self.has_stopped = False
+        self.has_stopped = self.reads_in_background = False
+        self._task: asyncio.Task[Any] | None = None  # That runs the function.
 
     async def elements(self) -> AsyncGenerator[Any, None]:
+        stop, status = self._context.stop, self._context.status
         try:
             async with aclosing(self._replay.spans) as spans:
                 async for span in spans:
+                    self.reads_in_background |= asyncio.current_task() is not self._task
                     for position, item in enumerate(span.rows, span.start + 1):
+                        if stop.requested and not status.may_be_live:
+                            raise Stopped
                         self._read = position, span.at
                         yield item
         except Stopped:
             self.has_stopped = True
-            if self._context.status.may_be_live and self._read[0] >= self._replay.newest:
+            if status.may_be_live and self._read[0] >= self._replay.newest:
                 self._read = 0, cut_short("apply")  # The function now gives what it still holds.
                 return
             # To the function, this must not look like the end of the data.
@@ -113,14 +118,17 @@ class _Feed:
 
     async def noting(self, outputs: Lists, inputs: AsyncGenerator[Any, None]) -> Lists:
         """Also closes the input in the task that pulled it."""
+        self._task = asyncio.current_task()
         async with aclosing(inputs), aclosing(outputs):
             async for box in outputs:
                 self.reads.append(self._read)
                 yield box
 
 
-def _state(given: int, origin: Mark, reads: list[Read], index: int) -> State:
+def _state(given: int, origin: Mark, reads: list[Read], is_timed: bool, index: int) -> State:
     read = bookmark(origin, Mark(*reads[index]))
     # A count alone would not tell a replay downstream that other elements were counted.
     history = History(endings=checksum(read))
+    if is_timed:  # How far it has read differs from run to run, so only its own replay checks that.
+        history = NO_HISTORY.minus(history_of(read))
     return {"at": given + index + 1, "input": read, "history": history}

@@ -82,15 +82,16 @@ class _Lanes:
         """The lanes of one or more inputs from `start` on. The first goes on from `resumed`."""
         node, context, thread = self._node, self._context, self._thread
         if node.is_async:
+            opening.lane_stop(context).check()
             positions.starts.append(0)
             lane = node.fn(rows[start])
         else:
             expansion, stop = Expansion(context, node.fn, positions), opening.lane_stop(context)
-            reads_iterators, given = thread.demand is not None, 0
+            guard, given = thread.guard if thread.demand else None, 0
             generator = expansion.elements(
-                rows[start:], stop, is_resumed=resumed is not None, reads_iterators=reads_iterators
+                rows[start:], stop, is_resumed=resumed is not None, guard=guard
             )
-            async with aclosing(thread.read(generator, stop, is_guarded=reads_iterators)) as lists:
+            async with aclosing(thread.read(generator, stop, is_guarded=bool(guard))) as lists:
                 async for items in lists:
                     self._has_given = True
                     yield Chunk(items, partial(positions.state, given))

@@ -33,7 +33,7 @@ class Gather(Node):
     async def _indices(self, context: Context, state: State) -> Stream:
         source, size, pace = self.source, self._batch.size, Pace(context)
         assert isinstance(source, Indexed)
-        order, _, element_bytes = await source.index(context)
+        order, _, element_bytes, _ = await source.index(context)
         position = order.resume(state)
         own = context.meter.child(0, source.name, source.kind)
         meters = [own, *source.meters(own)]

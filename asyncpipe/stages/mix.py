@@ -54,11 +54,13 @@ class Mix(Node):
             except Stopped:
                 if not context.status.drain():
                     raise
-                has_more = False  # The other inputs still have what they read to give.
+                has_more = False  # Other live inputs still have what they read to give.
             if not has_more:
                 if not (self._until_all or context.status.draining):
                     return
                 alive, first, choices = [slot for slot in alive if slot != chosen], drawn, []
+                if context.status.draining:
+                    alive = [slot for slot in alive if cursors[slot].status.may_be_live]
                 continue
             ready = sum(cursor.available for cursor in cursors)
             wanted = choices[drawn - first : drawn - first + ready]

@@ -19,19 +19,30 @@ class Zip(Node):
         self.length = min(lengths) if (lengths := known_lengths(sources)) else None
 
     async def run(self, context: Context, state: State) -> Stream:
+        stops = [Stop() for _ in self.inputs]
+        cursors = [
+            InputCursor(context.replace(stop=stops[slot]), source, state and state[slot], slot)
+            for slot, source in enumerate(self.inputs)
+        ]
+
         # No message may be taken and then find no partner: stop() spares the inputs that are less
         # likely to be live, and those whose end is known are asked first.
-        spared, cursors = context.replace(stop=Stop()), []
-        for slot, source in enumerate(self.inputs):
-            stops = _liveness(source) == _liveness(self)
-            cursors.append(
-                InputCursor(context if stops else spared, source, state and state[slot], slot)
-            )
-        order = list(range(len(cursors)))
-        if self.traits.may_be_live:
-            order.sort(key=lambda slot: self.inputs[slot].length is None)
+        def pass_stop_on() -> None:
+            if any(stop.requested for stop in stops):
+                return
+            pairs = zip(self.inputs, cursors, strict=True)
+            ranks = [(source.traits.live, cursor.status.may_be_live) for source, cursor in pairs]
+            for stop, rank in zip(stops, ranks, strict=True):
+                if rank == max(ranks):
+                    stop.announce()
+
+        context.on_stop(pass_stop_on)
+        slots = range(len(cursors))
+        known_first = sorted(slots, key=lambda slot: self.inputs[slot].length is None)
         while True:
-            for slot in order:
+            if context.stop.requested:  # The loop may not have been told yet.
+                pass_stop_on()
+            for slot in known_first if context.status.may_be_live else slots:
                 if not await cursors[slot].refill():
                     return
             count = min(cursor.available for cursor in cursors)
@@ -42,10 +53,6 @@ class Zip(Node):
 
     def needs_of_input(self, needs: Needs) -> Needs:
         return Needs(most_ahead=needs.most_ahead, most=needs.most)
-
-
-def _liveness(node: Node) -> tuple[bool, bool]:
-    return node.traits.live, node.traits.may_be_live
 
 
 def _state(places: list[tuple[After, int]], index: int) -> State:

@@ -30,6 +30,8 @@ def stand_in(
 def report_of(job: Job, start: int = 0) -> JobReport:
     """What the stand-in has finished, from result `start` on."""
     results, failures = job.results[start:], {}
+    if job.guard is not None:
+        job.guard.settle(results, "original", is_kept=False)
     if job.failed:
         for index, result in enumerate(results):
             if type(result) is Failure:
