@@ -4,6 +4,7 @@ Pickle will not do: its bytes depend on line numbers, set order and which string
 """
 
 import copyreg
+import enum
 import hashlib
 import io
 import os
@@ -13,6 +14,7 @@ import sysconfig
 import types
 from collections import ChainMap
 from collections.abc import Iterator, MappingView, MutableMapping
+from functools import reduce
 from itertools import chain
 from typing import Any
 
@@ -20,7 +22,7 @@ import numpy as np
 
 from asyncpipe.cache import opaque
 from asyncpipe.cache.opaque import Opaque
-from asyncpipe.core.locations import identity
+from asyncpipe.core.locations import identity, is_web
 from asyncpipe.core.node import Node, Plan, describe
 from asyncpipe.cuda.leaves import is_tensor
 from asyncpipe.storage.config import File, Storage
@@ -29,7 +31,9 @@ _PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _DEEPEST = 100_000
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _ADDRESS = "_stop_words_id"  # scikit-learn's vectorizers keep an id() under this name.
-_METHODS = (types.FunctionType, staticmethod, classmethod, property)
+_BOOKKEEPING = frozenset({"__dict__", "__weakref__", "__signature__"})
+_C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
+_BOUND = (types.MethodType, types.BuiltinMethodType)
 _END: Any = object()
 
 
@@ -48,24 +52,52 @@ class Scheme:
         return kind.__module__
 
 
-def fingerprint(*values: Any, keyed: bool = False, scheme: Scheme | None = None) -> str:
-    """Raises `ArgumentError` at what it cannot see into, unless the user's key stands for that."""
-    hasher = _Hasher({}, set(), {}, opaque.Policy(keyed), scheme or Scheme())
+def fingerprint(
+    *values: Any, keyed: bool = False, scheme: Scheme | None = None, urls: list[str] | None = None
+) -> str:
+    """Raises `ArgumentError` at what it cannot see into, unless the user's key stands for that.
+
+    The URLs that it comes across are added to `urls`.
+    """
+    found = _Found(urls)
+    hasher = _Hasher({}, found, opaque.Policy(keyed), scheme or Scheme())
     hasher.add(values)
-    # Of a module of the user's, what counts is the attributes that the user's code names.
-    done: set[tuple[str, str]] = set()
-    while more := sorted(hasher.module_attributes() - done):
-        done.update(more)
-        hasher.add([vars(hasher.modules[module])[name] for module, name in more])
+    while more := found.newly_named():
+        hasher.add(more)
     return hasher.hash.hexdigest()
+
+
+class _Found:
+    """The attributes of the user's modules, and the data under a class's dunder names, count only
+    if the user's code names them. Most of the latter are records that Python or a library keeps.
+    """
+
+    def __init__(self, urls: list[str] | None) -> None:
+        self.urls = urls
+        self.names: set[str] = set()
+        self.modules: dict[str, types.ModuleType] = {}
+        self.dunders: dict[tuple[str, str], list[Any]] = {}  # By class and name.
+        self._done: set[tuple[str, str]] = set()
+
+    def newly_named(self) -> list[Any]:
+        modules = self.modules
+        named = {(key, name) for key in modules for name in self.names & set(vars(modules[key]))}
+        attributes = [vars(modules[key])[name] for key, name in sorted(named - self._done)]
+        self._done |= named
+        dunders = sorted(key for key in self.dunders if key[1] in self.names)
+        return attributes + [self.dunders.pop(key) for key in dunders]
+
+    def note_urls(self, value: Any) -> None:
+        if self.urls is not None:
+            values = value if isinstance(value, list | tuple) else [value]
+            self.urls += [each for each in values if isinstance(each, str) and is_web(each)]
 
 
 class _Hasher:
     def __init__(
         self,
         seen: MutableMapping[int, tuple[int, Any]],
-        names: set[str],
-        modules: dict[str, types.ModuleType],
+        found: _Found,
         policy: opaque.Policy,
         scheme: Scheme,
     ) -> None:
@@ -73,11 +105,7 @@ class _Hasher:
         self.hash = hashlib.blake2b(digest_size=16)
         self._seen = seen  # Holds each value, so that no id is reused.
         self._count = 0
-        self._names, self.modules = names, modules
-
-    def module_attributes(self) -> set[tuple[str, str]]:
-        modules = self.modules.items()
-        return {(key, name) for key, module in modules for name in self._names & set(vars(module))}
+        self._found = found
 
     def add(self, root: Any) -> None:
         stack: list[Iterator[Any]] = [iter([root])]
@@ -91,7 +119,9 @@ class _Hasher:
                 holders.pop()
                 self.hash.update(b")")
             elif kind in _PLAIN or (kind in (list, tuple) and _PLAIN.issuperset(map(type, value))):
-                self.hash.update(ascii(value).encode() + b";")
+                self.hash.update((text := ascii(value)).encode() + b";")
+                if "://" in text:
+                    self._found.note_urls(value)
             elif kind is Opaque:
                 if (visible := self._policy.look_into(value.value)) is not None:
                     stack[-1] = chain([visible], stack[-1])
@@ -119,10 +149,9 @@ class _Hasher:
     def _member(self, value: Any) -> str:
         """Each member of a set is hashed apart, since they come in any order."""
         if type(value) in _PLAIN:
+            self._found.note_urls(value)
             return repr(value)
-        hasher = _Hasher(
-            ChainMap({}, self._seen), self._names, self.modules, self._policy, self._scheme
-        )
+        hasher = _Hasher(ChainMap({}, self._seen), self._found, self._policy, self._scheme)
         hasher._count = self._count
         hasher.add(value)
         return hasher.hash.hexdigest()
@@ -142,13 +171,14 @@ class _Hasher:
             yield self._scheme.parts_of(value)
         elif isinstance(value, type):
             yield [self._scheme.module_of(value), value.__qualname__]
-            yield from _class_members(value)
+            yield from self._class_members(value)
         elif isinstance(value, File):
+            self._found.note_urls(value)
             yield identity(value)
         elif isinstance(value, types.ModuleType):
             yield value.__name__
             if _is_users(value.__name__):
-                self.modules[value.__name__] = value
+                self._found.modules[value.__name__] = value
         elif isinstance(value, types.CodeType):
             yield [value.co_code, value.co_exceptiontable, value.co_consts, value.co_names]
             yield value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
@@ -160,6 +190,14 @@ class _Hasher:
             yield from self._generator_parts(value.ag_code, value.ag_frame)
         elif not isinstance(value, Storage):  # How a file is reached does not change what it holds.
             yield from _object_parts(value)
+
+    def _class_members(self, kind: type) -> Iterator[Any]:
+        for base in kind.__mro__:
+            for name, member in list(vars(base).items()) if _is_users(str(base.__module__)) else ():
+                if not name.startswith("__") or _is_special_method(base, name, member):
+                    yield [name, member]
+                elif name not in _BOOKKEEPING:
+                    self._found.dunders.setdefault((base.__qualname__, name), []).append(member)
 
     def _function_parts(self, fn: types.FunctionType) -> Iterator[Any]:
         is_ours = (fn.__module__ or "").partition(".")[0] == "asyncpipe"
@@ -183,7 +221,7 @@ class _Hasher:
     def _globals(self, code: types.CodeType, scope: dict[str, Any]) -> list[Any]:
         """The constants and helpers of the user's own module."""
         names = _names(code)
-        self._names |= names
+        self._found.names |= names
         return [scope[name] for name in sorted(names & scope.keys())]
 
 
@@ -204,11 +242,12 @@ def _is_users(module: str) -> bool:
     return package not in sys.stdlib_module_names
 
 
-def _class_members(kind: type) -> Iterator[Any]:
-    for base in kind.__mro__:
-        for name, member in list(vars(base).items()) if _is_users(str(base.__module__)) else ():
-            if isinstance(member, _METHODS) or not name.startswith("__"):
-                yield [name, member]
+def _is_special_method(kind: type, name: str, member: Any) -> bool:
+    # An enum is given some methods of `int` or `str`, which say no more than its bases do.
+    is_borrowed = issubclass(kind, enum.Enum) and isinstance(member, _C_METHODS)
+    if name in _BOOKKEEPING or is_borrowed:
+        return False
+    return callable(member) or hasattr(type(member), "__get__")
 
 
 def _object_parts(value: Any) -> Iterator[Any]:
@@ -266,5 +305,36 @@ def _pickled_parts(value: Any) -> Iterator[Any]:
         return
     if isinstance(reduced, str):
         yield [getattr(value, "__module__", None), reduced]
-    else:
-        yield [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]
+        if _is_users(str(type(value).__module__)) and hasattr(value, "__dict__"):
+            yield vars(value)
+        elif not _is_in_a_library(value, reduced):
+            yield Opaque(value)
+        return
+    maker, *parts = reduced
+    yield [list(part) if isinstance(part, Iterator) else part for part in parts]
+    # A maker can hold state too, as the partial of a `methodcaller` with keywords does.
+    if maker is not type(value) and not _is_in_a_library(maker, getattr(maker, "__qualname__", "")):
+        yield maker
+
+
+def _modules_from(home: Any) -> Iterator[str]:
+    """First where an object says that it lives. Some do not say, such as ufuncs."""
+    yield str(home)
+    yield from list(sys.modules)
+
+
+def _is_in_a_library(value: Any, name: str) -> bool:
+    """Whether `name` leads to `value` in an installed module, so that the name is all it takes."""
+    owner = getattr(value, "__self__", None) if isinstance(value, _BOUND) else None
+    if isinstance(value, types.BuiltinFunctionType) and isinstance(owner, types.ModuleType | None):
+        return True
+    first, *rest = name.split(".")
+    home = getattr(value if owner is None else owner, "__module__", None)
+    for key in _modules_from(home):
+        scope = getattr(sys.modules.get(key), "__dict__", {})
+        if first in scope and not _is_users(key):
+            found = reduce(lambda holder, part: getattr(holder, part, None), rest, scope[first])
+            # A class gives a new bound method each time.
+            if found is value or (isinstance(found, _BOUND) and found == value):
+                return True
+    return False

@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import contextvars
+import functools
 import hashlib
 import io
 import json
@@ -13,6 +14,7 @@ import struct
 import sys
 import threading
 import types
+import typing
 import weakref
 from concurrent.futures import Executor
 from typing import Any
@@ -30,6 +32,10 @@ _WITHOUT_SAY = (
 _MODULES_WITHOUT_SAY = ("multiprocessing.synchronize", "multiprocessing.pool")
 _ABC_RECORDS = frozenset(map(type, vars(abc.ABC).values()))  # Every abstract class has one.
 _JSON_SCANNER = type(vars(json.JSONDecoder())["scan_once"])  # Its settings are its decoder's.
+_SEEN_WHOLE = (
+    staticmethod, classmethod, type(functools.cache(len)), _JSON_SCANNER, typing.TypeVar,
+    typing.ParamSpec, typing.TypeVarTuple, typing.NewType,
+)  # fmt: skip
 _CONTAINERS = (list, tuple, dict, set, frozenset, type(None))
 
 
@@ -120,9 +126,7 @@ def _is_seen_whole(value: Any) -> bool:
     """Whether the name and the wrapped function, which have been hashed, are all there is."""
     if isinstance(value, weakref.ref):
         return isinstance(value(), type | None)  # The keys of a cache by type.
-    return (
-        isinstance(value, (staticmethod, classmethod, _JSON_SCANNER)) or type(value) in _ABC_RECORDS
-    )
+    return isinstance(value, _SEEN_WHOLE) or type(value) in _ABC_RECORDS
 
 
 def _content(value: Any) -> list[Any] | None:
