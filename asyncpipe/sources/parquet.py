@@ -18,6 +18,7 @@ from asyncpipe.formats import parquet
 from asyncpipe.formats.base import PARSE_BYTES
 from asyncpipe.formats.parquet import DAMAGE, Decoder, Pieces, RowGroup
 from asyncpipe.sources.records import FileNode
+from asyncpipe.sources.waiting import unless_stopped
 from asyncpipe.storage.config import File
 from asyncpipe.storage.reader import RandomFile, open_random
 
@@ -68,10 +69,8 @@ class ReadParquet(FileNode):
 
     async def run(self, context: Context, state: State) -> Stream:
         version, first, given, skipped = _State(*without_note(state)[0] or ())
-        context.stop.check()
         try:
-            file = await open_random(context, self.file, version=version)
-            decoder = await self._read_footer(file)
+            file, decoder = await unless_stopped(context.stop, self._open, context, version)
         except DAMAGE as error:
             await self.skip(context, skipped, _problem(error), "footer")
             return
@@ -81,7 +80,7 @@ class ReadParquet(FileNode):
         stream = self._batches(_fetched(context, file, groups), decoder, first, given)
         batches = Buffer(context, stream, 2)
         failed = None
-        while chunk := await batches.get(everything=False):
+        while chunk := await unless_stopped(context.stop, partial(batches.get, everything=False)):
             batch: _Batch = chunk.items[0]
             if batch.group == failed:
                 continue
@@ -95,11 +94,12 @@ class ReadParquet(FileNode):
                 failed = batch.group
                 skipped = await self.skip(context, skipped, _problem(error), f"row group {failed}")
 
-    async def _read_footer(self, file: RandomFile) -> Decoder:
+    async def _open(self, context: Context, version: str | None) -> tuple[RandomFile, Decoder]:
+        file = await open_random(context, self.file, version=version)
         tail = await file.read(max(0, file.size - _TAIL), file.size)
         size = parquet.footer_size(tail, file.size)
         tail = await file.read(file.size - size, file.size - len(tail)) + tail
-        return await off_loop(Decoder, tail[-size:], file.size, self._columns)
+        return file, await off_loop(Decoder, tail[-size:], file.size, self._columns)
 
     async def _batches(self, fetched: _Fetched, decoder: Decoder, first: int, given: int) -> Stream:
         async with aclosing(fetched):

@@ -19,6 +19,7 @@ from asyncpipe.formats.base import PARSE_BYTES, Fault, Format, Position, Records
 from asyncpipe.formats.compression import HEAD_SIZE, MOST_OUTPUT, Inflater
 from asyncpipe.formats.text import transcoder
 from asyncpipe.sources.records import FileNode
+from asyncpipe.sources.waiting import unless_stopped
 from asyncpipe.storage import local
 from asyncpipe.storage.config import File
 from asyncpipe.storage.reader import OpenFile, open_file
@@ -166,7 +167,15 @@ class _Feed:
             self._view_bytes = min(self._format.most_bytes, max(_FEWEST_BYTES, fitting))
             self._learned.size = self._view_bytes
         self._context.stop.check()
-        if self.seeks and source.resume_at > source.offset + len(self._rest):
+        skips = self.seeks and source.resume_at > source.offset + len(self._rest)
+        if skips or not self._rest:
+            await unless_stopped(self._context.stop, self._read_block, source, skips)
+        views = round(len(self._rest) / self._view_bytes) or 1  # Equal ones, with no small last.
+        self._shown = min(-(-len(self._rest) // views), PARSE_BYTES, source.limit)
+        source.view, self._rest = self._rest[: self._shown], self._rest[self._shown :]
+
+    async def _read_block(self, source: Source, skips: bool) -> None:
+        if skips:
             source.offset, self._rest = source.resume_at, memoryview(b"")
             self._blocks = await self._open(source.offset)
         if self._blocks is None:
@@ -174,9 +183,6 @@ class _Feed:
         while not self._rest and not source.ended:
             block = await anext(self._blocks, None)
             self._rest, source.ended = memoryview(block or b""), block is None
-        views = round(len(self._rest) / self._view_bytes) or 1  # Equal ones, with no small last.
-        self._shown = min(-(-len(self._rest) // views), PARSE_BYTES, source.limit)
-        source.view, self._rest = self._rest[: self._shown], self._rest[self._shown :]
 
     async def _open(self, offset: int) -> Blocks:
         if self._opened is not None:
