@@ -1,5 +1,6 @@
 """Whether a disk cache still holds what its input would give."""
 
+import logging
 from functools import partial
 from typing import Any
 
@@ -7,13 +8,20 @@ from asyncpipe.cache import version_1
 from asyncpipe.cache.fingerprint import fingerprint
 from asyncpipe.cache.stores import Stored
 from asyncpipe.core.context import Context
+from asyncpipe.core.errors import ArgumentError
 from asyncpipe.core.history import FileLog
-from asyncpipe.core.locations import identity, shown
+from asyncpipe.core.locations import digest, identity, is_local, is_web, shown
 from asyncpipe.core.node import Node
 from asyncpipe.core.threads import off_loop
-from asyncpipe.sources.files import file_versions, tag_of
+from asyncpipe.sources.files import MISSING, UNREAD, Skipped, file_versions
+from asyncpipe.sources.waiting import unless_stopped
 from asyncpipe.storage.config import DEFAULT, File
 from asyncpipe.storage.listing import Glob, resolve
+from asyncpipe.storage.reply import Stamp, Unproven
+
+_NO_SIZE = Stamp("", "", None).version
+
+logger = logging.getLogger("asyncpipe")
 
 
 class Freshness:
@@ -23,6 +31,9 @@ class Freshness:
         self._context, self._source, self._key = context, source, key
         self._named: dict[Node, list[File]] = {}  # The files that the stages themselves name.
         self._versions: dict[Node, list[str]] = {}
+        self._unproven: File | None = None  # One of them that could change unseen, without a key.
+        self._urls: list[str] = []  # Those in the stages' data and functions.
+        self._storage = DEFAULT  # For files that the stages do not name.
         self._before = ""
 
     async def look(self, *, is_first: bool) -> None:
@@ -33,59 +44,133 @@ class Freshness:
         context = self._context.replace(files_read=None)
         for node in self._source.walk():
             if files := await node.files(context):
-                self._named[node], self._versions[node] = files, await file_versions(context, files)
-        self._before = await self._fingerprint(strict=is_first and self._key is None)
+                versions = await file_versions(context, files)
+                self._named[node], self._versions[node] = files, list(map(str, versions))
+                if self._key is None and Unproven in (kinds := list(map(type, versions))):
+                    self._unproven = files[kinds.index(Unproven)]
+        if is_first and self._unproven is not None:
+            raise ArgumentError(_has_no_version(self._unproven))
+        storages = [node.storage for node in self._source.walk()]
+        storages += [files[0].storage for files in self._named.values()]
+        self._storage = next(filter(None, storages), DEFAULT)
+        self._before = await self._fingerprint(self._urls, strict=is_first and self._key is None)
 
-    async def _fingerprint(self, *, strict: bool = False) -> str:
-        hash_of = partial(fingerprint, keyed=not strict)
+    async def _fingerprint(self, urls: list[str] | None = None, *, strict: bool = False) -> str:
+        hash_of = partial(fingerprint, keyed=not strict, urls=urls)
         return await off_loop(hash_of, self._source, self._key, list(self._versions.values()))
 
     async def facts(self, log: FileLog) -> dict[str, Any]:
         """What to store with a complete pass."""
-        listings = [(key, tag) for key, tag in log.copy().items() if isinstance(key, tuple)]
+        noted = log.copy()
+        listings = [(key, tag) for key, tag in noted.items() if isinstance(key, tuple)]
+        skipped = {identity(k.file): why for k, why in noted.items() if isinstance(k, Skipped)}
+        files = log.by_identity().items()
         return {
             # A function that counts its calls, or remembers things, has changed by now.
             "sources": [self._before, await self._fingerprint()],
-            "files": [[key, name, version] for key, (name, version) in log.by_identity().items()],
+            "files": [[key, name, UNREAD if key in skipped else now] for key, (name, now) in files],
+            "missing": [key for key, why in skipped.items() if why == MISSING],
+            "withheld": [identity(k) for k in noted if isinstance(k, str) and _has_secret(k)],
             "listings": [[list(map(_stored_entry, entries)), tag] for entries, tag in listings],
         }
 
     async def holds_for(self, stored: Stored, log: FileLog) -> bool:
         """If it does, what it was made from is entered in `log`."""
-        facts, sources = stored.facts, self._before
+        facts, sources, stop = stored.facts, self._before, self._context.stop
         if stored.version == 1:
             sources = await off_loop(version_1.hash_of, self._source, self._key, self._versions)
         if sources not in facts["sources"]:
             return False
-        known = {identity(file): file for files in self._named.values() for file in files}
-        storages = [node.storage for node in self._source.walk()]
-        storages += [files[0].storage for files in self._named.values()]
-        storage = next(filter(None, storages), DEFAULT)
-        files = [known.get(key) or File(name, storage) for key, name, _ in facts["files"]]
-        keys, versions = ([entry[at] for entry in facts["files"]] for at in (0, 2))
-        if list(map(identity, files)) != keys:  # A URL whose query was not stored.
+        if self._unproven is not None:
+            return _in_doubt(_has_no_version(self._unproven))
+        known = await off_loop(self._known_files, facts)
+        found: dict[Any, str] = {}
+        withheld, missing = set(facts.get("withheld", ())), set(facts.get("missing", ()))
+        for key, name, version in facts["files"]:
+            file = known.get(key) or File(name, self._storage)
+            if key in known or (key not in withheld and identity(file) == key):
+                found[file] = version
+            elif self._key is None:
+                return _in_doubt(_unknown_change(name, "its query or password is never stored"))
+            elif version == UNREAD and key not in missing:
+                return _in_doubt(f"{name} could not be read last time, and may be readable now")
+        if found and not await self._are_current(found):
             return False
-        found: dict[Any, str] = dict(zip(files, versions, strict=True))
         for stored_entries, tag in facts.get("listings", ()):
-            entries = [
-                (Glob if is_glob else File)(name, storage) for is_glob, name in stored_entries
-            ]
-            if await off_loop(_tag_now, entries) != tag:
+            entries, keys = self._entries(stored_entries, known)
+            if await unless_stopped(stop, off_loop, _tag_now, entries, keys) != tag:
                 return False
             found[tuple(entries)] = tag
-        if files and await file_versions(self._context, files) != versions:
-            return False
         for key, version in found.items():
             log[key] = version
         return True
 
+    async def _are_current(self, files: dict[File, str]) -> bool:
+        versions = await file_versions(self._context, list(files))
+        for (file, then), now in zip(files.items(), versions, strict=True):
+            is_unproven = isinstance(now, Unproven)
+            if is_unproven and self._key is None:
+                return _in_doubt(_has_no_version(file))
+            # A server may tell the size with a range, but not with the whole.
+            if now != then and not (is_unproven and then == _NO_SIZE):
+                return False
+        return True
 
-def _stored_entry(entry: File | Glob) -> tuple[bool, str]:
-    return (True, shown(entry.pattern)) if isinstance(entry, Glob) else (False, shown(entry))
+    def _known_files(self, facts: dict[str, Any]) -> dict[str, File]:
+        """By identity, the files whose whole names the stages hold, secrets included."""
+        known = {}
+        if facts.get("withheld", True):
+            storage = None if self._storage is DEFAULT else self._storage
+            known = {identity(url): File(url, storage) for url in self._urls if _has_secret(url)}
+        return known | {identity(file): file for files in self._named.values() for file in files}
+
+    def _entries(
+        self, stored: list[Any], known: dict[str, File]
+    ) -> tuple[list[File | Glob], list[str]]:
+        """What a listing was asked for, and the identity of each."""
+        entries: list[File | Glob] = []
+        keys = [more[0] if more else identity(name) for _, name, *more in stored]
+        for (is_glob, name, *_), key in zip(stored, keys, strict=True):
+            entry = (Glob if is_glob else File)(name, self._storage)
+            entries.append(entry if is_glob else known.get(key, entry))
+        return entries, keys
 
 
-def _tag_now(entries: list[File | Glob]) -> str | None:
+def _has_secret(file: str) -> bool:
+    """Whether the name that is stored lacks something that a request needs."""
+    return is_web(file) and shown(file) != file.partition("#")[0]
+
+
+def _unknown_change(file: str, reason: str) -> str:
+    return (
+        f"cache() cannot tell when {shown(file)} changes, since {reason}. Say what it holds, as in "
+        'cache(folder, key="train-v1"), and change the key when the data does; or cache in memory '
+        "with cache()"
+    )
+
+
+def _has_no_version(file: File) -> str:
+    if is_local(file):
+        return _unknown_change(file, "it is not a regular file")
+    return _unknown_change(file, "its server sends no ETag or Last-Modified")
+
+
+def _in_doubt(reason: str) -> bool:
+    logger.warning("building a disk cache again: %s", reason)
+    return False
+
+
+def _stored_entry(entry: File | Glob) -> tuple[bool, str, str]:
+    name = entry.pattern if isinstance(entry, Glob) else entry
+    return isinstance(entry, Glob), shown(name), identity(name)
+
+
+def _tag_now(entries: list[File | Glob], keys: list[str]) -> str | None:
+    """What `tag_of` would give, though a file's name may have lost its query."""
     try:
-        return tag_of(resolve(entries))
+        files = resolve(entries)
     except OSError:
         return None
+    # Entries are told from the matches of a glob by being the very same objects.
+    given = {id(entry): key for entry, key in zip(entries, keys, strict=True)}
+    return digest(*(given.get(id(file)) or identity(file) for file in files))

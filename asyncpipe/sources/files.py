@@ -2,8 +2,11 @@
 
 import asyncio
 import os
+import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from asyncpipe.core.context import Context
@@ -13,15 +16,18 @@ from asyncpipe.core.locations import digest, identity, is_local
 from asyncpipe.core.node import Plan
 from asyncpipe.core.scope import Scope
 from asyncpipe.core.threads import off_loop
+from asyncpipe.sources.waiting import unless_stopped
 from asyncpipe.storage import local
 from asyncpipe.storage.config import DEFAULT, File, Storage, checked_storage
 from asyncpipe.storage.listing import Glob, check_expansion, parse, resolve
 from asyncpipe.storage.reader import file_version
+from asyncpipe.storage.reply import Unproven
 
 Name = str | os.PathLike[str]
 Files = Name | Iterable[Name]
 
 UNREAD = "unread"  # In a file log, the version of a file that could not be read to its end.
+MISSING = "missing"
 
 _FEW = 64  # So many names are hashed on the loop.
 _PROBES = 32
@@ -65,10 +71,11 @@ class ListFiles(Indexed):
             return self.entries, tag_of(self.entries)
         # Every round of a repeat sees the same files.
         listing = context.run_scope.keep(id(self.entries), _Listing)
-        listing.found = listing.found or await off_loop(self._list)
+        found = listing.found or await unless_stopped(context.stop, partial(off_loop, self._list))
+        listing.found = found
         if context.files_read is not None and self.known is None:
-            context.files_read[tuple(self.entries)] = listing.found[1]
-        return listing.found
+            context.files_read[tuple(self.entries)] = found[1]
+        return found
 
     def _list(self) -> tuple[list[File], str]:
         # One missing file is the reader's to report or skip, but none at all is a wrong name.
@@ -94,10 +101,27 @@ def tag_of(files: list[File]) -> str:
     return digest(*map(identity, files))
 
 
-def note_unread(context: Context, file: File) -> None:
-    """If the error is skipped, a cache has to know, since the file may be there next time."""
-    if context.files_read is not None:
-        context.files_read[file] = UNREAD
+@dataclass(frozen=True)
+class Skipped:
+    """In a file log: a read was given up, whatever other reads of the same file achieved.
+
+    Its value is `MISSING` if there was no such file, and otherwise `UNREAD`.
+    """
+
+    file: File
+
+
+def note_unread(context: Context, file: File, error: BaseException, *, final: bool = True) -> None:
+    """If the error is skipped, a cache has to know, since the file may be there next time.
+
+    Unless it is `final`, a later read of the file makes up for it.
+    """
+    if (log := context.files_read) is not None:
+        log[file] = UNREAD
+        if isinstance(error, FileNotFoundError):
+            log[Skipped(file)] = MISSING
+        elif final:
+            log[Skipped(file)] = UNREAD
 
 
 def _names(files: Any) -> Iterator[str]:
@@ -123,7 +147,7 @@ def _names(files: Any) -> Iterator[str]:
 async def file_versions(context: Context, files: list[File]) -> list[str]:
     """Local files are looked at in one hop, and remote ones several at a time.
 
-    One that cannot be reached is `UNREAD`.
+    One that cannot be reached is `UNREAD`, and one that could change unseen is `Unproven`.
     """
     versions = await off_loop(_local_versions, files)
     unknown = (index for index, file in enumerate(files) if not is_local(file))
@@ -139,7 +163,8 @@ async def file_versions(context: Context, files: list[File]) -> list[str]:
 
     scope = Scope()
     try:
-        await asyncio.wait([scope.spawn(probe()) for _ in range(_PROBES)])
+        probes = [scope.spawn(probe()) for _ in range(_PROBES)]
+        await unless_stopped(context.stop, asyncio.wait, probes)
     finally:
         await scope.close()
     if errors:
@@ -152,5 +177,8 @@ def _local_versions(files: list[File]) -> list[str]:
     for index, file in enumerate(files):
         with suppress(StorageError):
             if is_local(file):
-                versions[index] = local.version_of(local.look_at(file))
+                status = local.look_at(file)
+                version = local.version_of(status)
+                is_stream = not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode))
+                versions[index] = Unproven(version) if is_stream else version
     return versions

@@ -53,7 +53,7 @@ class FileNode(Node):
     ) -> int:
         """Reports a fault and, if the run goes on, gives the new hash of the faults skipped."""
         if isinstance(problem, StorageError):
-            note_unread(context, self.file)
+            note_unread(context, self.file, problem)
         place = f"{shown(self.file)}, {where}"
         error = FormatError(f"{place}: {problem}") if isinstance(problem, str) else problem
         element = shown(self.file) if record is None else record

@@ -1,7 +1,9 @@
 """`fetch`: each path or URL to its bytes."""
 
+import asyncio
 import dataclasses
 import os
+from collections import Counter
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
@@ -18,6 +20,7 @@ from asyncpipe.core.errors import ArgumentError, ElementError, StorageError
 from asyncpipe.core.history import History, noted, without_note
 from asyncpipe.core.locations import identity, is_local
 from asyncpipe.core.node import Node
+from asyncpipe.core.scope import ending
 from asyncpipe.core.threads import off_loop
 from asyncpipe.elements.columns import Column, Columns, OnColumns, adapt
 from asyncpipe.sources.files import note_unread
@@ -48,7 +51,8 @@ class Fetch(Calling):
         super().__init__(source, fn, dataclasses.replace(calls, name=calls.name or self.kind))
 
     def run(self, context: Context, state: State) -> Stream:
-        on_task = self._adapt(partial(_fetch, context, self.storage))
+        failures = _Failures(context, self.calls.retries)
+        on_task = self._adapt(partial(_read_any, context, self.storage, failures))
         on_thread = self._adapt(partial(_read_local, context, self.storage))
         if not context.lineage.replayed:
             return self._read_each(context, state, on_task, on_thread)
@@ -98,8 +102,31 @@ class _FilesOnThreads(TaskRunner):
         await super().close()
 
 
-async def _fetch(
-    context: Context, storage: Storage | None, name: Any, notes: list[History] | None = None
+class _Failures:
+    """Tells a cache downstream of each attempt that failed, and whether it was the last."""
+
+    def __init__(self, context: Context, retries: int) -> None:
+        self._context, self._retries = context, retries
+        self._counts: Counter[File] = Counter()
+
+    def note(self, file: File, error: BaseException) -> None:
+        # A timeout arrives as a cancel. So does the stage's end, which drops only unwanted reads.
+        if self._context.files_read is not None and asyncio.current_task() not in ending:
+            self._counts[file] += 1
+            note_unread(self._context, file, error, final=self._counts[file] > self._retries)
+
+
+async def _fetch(name: Any) -> bytes:
+    """Stands for the reads in a fingerprint. Stored caches depend on its name and defaults."""
+    raise NotImplementedError
+
+
+async def _read_any(
+    context: Context,
+    storage: Storage | None,
+    failures: _Failures,
+    name: Any,
+    notes: list[History] | None = None,
 ) -> bytes:
     location = os.fspath(name) if isinstance(name, str | os.PathLike) else name
     if not isinstance(location, str):
@@ -107,13 +134,15 @@ async def _fetch(
             f"fetch needs a path or a URL, and this is a {type(name).__name__}; "
             "if it holds one, say where with input_col="
         )
-    if is_local(location):
-        return await off_loop(_read_local, context, storage, location, notes)
     file = File(location, storage)
     try:
-        content, version = await read_remote(context, file)
-    except StorageError:
-        note_unread(context, file)
+        if is_local(location):  # Noted here, since the thread goes on after a timeout.
+            content, status = await off_loop(local.read_whole, location, file.storage)
+            version = local.version_of(status)
+        else:
+            content, version = await read_remote(context, file)
+    except (Exception, asyncio.CancelledError) as error:
+        failures.note(file, error)
         raise
     _note(context, file, version, notes)
     return content
@@ -126,8 +155,8 @@ def _read_local(
     storage = storage or (name.storage if type(name) is File else DEFAULT)
     try:
         content, status = local.read_whole(path, storage)
-    except StorageError:
-        note_unread(context, File(path, storage))
+    except StorageError as error:
+        note_unread(context, File(path, storage), error)
         raise
     if notes is not None or context.files_read is not None:
         _note(context, File(path, storage), local.version_of(status), notes)

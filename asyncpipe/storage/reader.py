@@ -16,7 +16,7 @@ from asyncpipe.storage.config import File
 from asyncpipe.storage.download import Download, RangeReader
 from asyncpipe.storage.quota import Quota
 from asyncpipe.storage.ranges import Ranges, is_worth_splitting
-from asyncpipe.storage.reply import BLOCK, Body, Content, too_large
+from asyncpipe.storage.reply import BLOCK, Body, Content, Stamp, Unproven, too_large
 from asyncpipe.storage.session import session_of
 
 _JOINED_ON_LOOP = 8 * BLOCK
@@ -106,18 +106,19 @@ async def file_version(context: Context, file: File) -> str:
     if is_local(file):
         return local.version_of(await off_loop(local.look_at, file))
     async with _borrowing(session_of(context).quota, _descriptors_for(file)):
-        return await _remote_version(_download(context, file))
+        stamp = await _remote_stamp(_download(context, file))
+    return stamp.version if stamp.trusted else Unproven(stamp.version)
 
 
-async def _remote_version(download: Download) -> str:
+async def _remote_stamp(download: Download) -> Stamp:
     file = download.file
     cache = download.session.cache(file.storage)
     if cache and not file.storage.revalidate:
         for key in _key(file), _key(file, "stamp"):
             if entry := await _current_entry(download, cache, key):
                 entry.close()
-                return entry.version
-    return (await download.probe()).version
+                return entry.stamp
+    return await download.probe()
 
 
 async def read_remote(context: Context, file: File) -> tuple[bytes, str]:

@@ -35,6 +35,10 @@ class BadRange(Exception):
     """The object ends before the range begins."""
 
 
+class Unproven(str):
+    """A version that may stay the same when the content changes."""
+
+
 class Stamp(NamedTuple):
     """What a server says about an object's version. Any part may be missing."""
 
