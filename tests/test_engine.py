@@ -283,3 +283,34 @@ def test_a_new_stage_that_replays_refuses_an_unordered_input_without_asking():
         next(run)
         with pytest.raises(ap.StateError, match="ordered=False"):
             run.state_dict()
+
+
+def test_an_apply_that_reads_in_a_task_resumes_under_a_shuffle():
+    async def reading_ahead(elements):
+        queue = asyncio.Queue(next(depths))
+
+        async def read():
+            async for x in elements:
+                await queue.put(x)
+            await queue.put(None)
+
+        task = asyncio.create_task(read())
+        try:
+            while (x := await queue.get()) is not None:
+                yield x
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+
+    depths = iter([1, 7, 30])
+    pipe = ap.range(100).apply(reading_ahead).shuffle(10, seed=0)
+    with pipe.iterate(epoch=0) as run:
+        got = [next(run) for _ in range(40)]
+    assert got + list(pipe.iterate(state=run.state_dict())) == list(pipe.iterate(epoch=0))
+
+
+def test_a_lane_that_would_repeat_its_last_pass_is_refused():
+    pipe = ap.range(1).flat_map(lambda _: ap.range(20).shuffle(seed=0).shard(2, 0).repeat(2))
+    assert len(list(pipe)) == 20
+    with pytest.raises(ap.ArgumentError, match="would repeat the last one"):
+        list(pipe)

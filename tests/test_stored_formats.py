@@ -85,3 +85,15 @@ def test_a_file_cache_entry_of_format_1(tmp_path):
     shutil.copytree(STORED / "file-cache-1", tmp_path, dirs_exist_ok=True)
     storage = samples.cached_storage(tmp_path, answer=pytest.fail)
     assert list(ap.read_lines(samples.URL, storage=storage)) == ["one", "two"]
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="they hash Python 3.11's bytecode")
+@pytest.mark.parametrize("name", samples.cached())
+def test_a_state_over_a_cache_of_format_1_resumes_without_it(files, tmp_path, name):
+    shutil.copytree(STORED / "caches-1" / name.replace(" ", "-"), tmp_path / "cache")
+    pipe = samples.cached()[name].cache(tmp_path / "cache").repeat(4).shuffle(2, seed=0)
+    whole = plain(list(pipe.iterate(epoch=0)))
+    with pipe.iterate(epoch=0) as run:
+        got = [next(run) for _ in range(len(whole) // 2)]
+    shutil.rmtree(tmp_path / "cache")
+    assert plain(got + list(pipe.iterate(state=run.state_dict()))) == whole

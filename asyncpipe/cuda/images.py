@@ -16,7 +16,6 @@ from asyncpipe.cuda import idle
 from asyncpipe.cuda.codec import CodecDecoder
 from asyncpipe.cuda.consumer import Consumer
 from asyncpipe.cuda.delivery import Pending
-from asyncpipe.cuda.nvjpeg import HardwareDecoder
 from asyncpipe.image.batches import Failures, Row
 from asyncpipe.image.headers import Encoded, Turn
 from asyncpipe.image.pixels import decode_whole
@@ -61,18 +60,18 @@ class GpuRenderer:
 
     def _decode(self, images: list[Encoded]) -> tuple[list[int], object]:
         consumer = self._consumer
-        key = _Decoders, consumer.cupy, consumer.ordinal
+        key = _Decoder, consumer.cupy, consumer.ordinal
         name = self._free_streams.get()
         try:
             if self._closed:
                 raise CancelledError
             stream = consumer.side_stream(name)
-            decoders: _Decoders = idle.take(key) or _Decoders(consumer.cupy, consumer.ordinal)
+            decoder: _Decoder = idle.take(key) or _Decoder(consumer.cupy, consumer.ordinal)
             try:
                 with consumer.current(), stream:
-                    return decoders.decode(images, stream)
+                    return decoder.decode(images, stream)
             finally:
-                idle.keep(key, decoders, close_at_exit=True)  # Before their libraries go.
+                idle.keep(key, decoder, close_at_exit=True)  # Before its library goes.
         finally:
             self._free_streams.put(name)
 
@@ -80,38 +79,30 @@ class GpuRenderer:
         self._closed = True
 
 
-class _Decoders:
-    """The hardware first, and nvImageCodec for what that declines. Each is made when needed."""
+class _Decoder:
+    """nvImageCodec for the images that it can take. It is made when the first of those comes."""
 
     def __init__(self, cupy: Any, ordinal: int) -> None:
         self._cupy, self._ordinal = cupy, ordinal
-        self._makers: list[Any] = [partial(HardwareDecoder, cupy), partial(CodecDecoder, ordinal)]
-        self._made: list[Any] = []
+        self._codec: CodecDecoder | None = None
 
     def decode(self, images: list[Encoded], stream: Any) -> tuple[list[int], object]:
-        """The address of each finished image, as its file stores it, or 0, and their owners."""
-        addresses, owners = [0] * len(images), []
-        left = [index for index, image in enumerate(images) if image.plain_jpeg]
+        """The address of each finished image, as its file stores it, or 0, and their owner."""
+        if not (jpegs := [image for image in images if image.plain_jpeg]):
+            return [0] * len(images), None
+        self._codec = self._codec or CodecDecoder(self._ordinal)
         try:
-            for rank, make in enumerate(self._makers):
-                if not left:
-                    break
-                if rank == len(self._made):
-                    self._made.append(make())
-                found, owner = self._made[rank].decode([images[index] for index in left], stream)
-                owners.append(owner)
-                for index, address in zip(left, found, strict=True):
-                    addresses[index] = address
-                left = [index for index in left if not addresses[index]]
+            found, owner = self._codec.decode(jpegs, stream)
         finally:
             # A decoder's own buffers are in use until then.
             stream.record(self._cupy.cuda.Event(block=True, disable_timing=True)).synchronize()
-        return addresses, owners
+        addresses = iter(found)
+        return [next(addresses) if image.plain_jpeg else 0 for image in images], owner
 
     def close(self) -> None:
         self._cupy.cuda.runtime.setDevice(self._ordinal)
-        while self._made:
-            self._made.pop().close()
+        if self._codec is not None:
+            self._codec.close()
 
 
 def _fill(

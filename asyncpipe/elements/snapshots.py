@@ -88,7 +88,8 @@ def _children(value: Any) -> dict[Any, Any]:
         return dict(islice(dict.items(value), _MOST_CHILDREN))
     if isinstance(value, (list, deque, tuple)):
         return dict(enumerate(islice(value, _MOST_CHILDREN)))
-    if can_copy(value) or hasattr(type(value), "__del__"):
+    # The memory of another library's array may still be waiting for a device to fill it.
+    if can_copy(value) or hasattr(type(value), "__del__") or hasattr(type(value), "__dlpack__"):
         return {}
     fields = fields_of(value)
     if is_dataclass(value):

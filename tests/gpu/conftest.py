@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from asyncpipe.cuda import idle, nvjpeg
+from asyncpipe.cuda import idle
 from asyncpipe.cuda.codec import has_codec
 from tests.gpu import simulated
 
@@ -62,7 +62,6 @@ def simulation(monkeypatch, compile_for_cpu):
     codec = simulated.make_nvimgcodec(cupy)
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setitem(sys.modules, "nvidia.nvimgcodec", codec)
-    monkeypatch.setattr(nvjpeg, "libraries", lambda: None)
     # PyTorch, if another test has loaded it, must not be handed a simulated stream.
     if torch := sys.modules.get("torch"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -111,3 +110,12 @@ def hardware():
 @pytest.fixture(params=["simulation", pytest.param("hardware", marks=pytest.mark.gpu)])
 def gpu(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def driver(hardware):
+    """For what no stand-in beneath CuPy can do: a child process, or the driver's own records."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        pytest.skip("no CUDA driver")

@@ -1,4 +1,4 @@
-"""Stand-ins for CuPy, nvImageCodec and nvJPEG that keep what makes the real ones dangerous.
+"""Stand-ins for CuPy and nvImageCodec that keep what makes the real ones dangerous.
 
 A stream runs nothing until someone waits for it, so every missing wait gives wrong numbers.
 A freed block goes straight back to the pool of the stream that allocated it. A copy from pinned
@@ -14,7 +14,6 @@ import time
 import weakref
 from collections import defaultdict, deque
 from contextlib import contextmanager
-from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -270,54 +269,3 @@ def make_nvimgcodec(cupy):
 
     codec.Decoder = Decoder
     return codec
-
-
-class Nvjpeg:
-    """nvJPEG's C interface on a GPU with JPEG engines. Each function returns a status."""
-
-    def __init__(self, cupy):
-        self._cupy = cupy
-        self.batches, self.failing, self.handles = [], set(), {}
-        self._numbers = itertools.count(1)
-
-    def _create(self, *arguments):
-        handle = ctypes.cast(arguments[-1], ctypes.POINTER(ctypes.c_void_p))
-        handle[0] = number = next(self._numbers)
-        self.handles[number] = None
-        return 0
-
-    def _destroy(self, handle):
-        del self.handles[handle.value]
-        return 0
-
-    nvjpegCreateEx = nvjpegJpegStateCreate = nvjpegJpegStreamCreate = _create
-    nvjpegDestroy = nvjpegJpegStateDestroy = nvjpegJpegStreamDestroy = _destroy
-
-    def nvjpegJpegStreamParseHeader(self, handle, data, length, header):
-        self.handles[header.value] = data
-        return 0
-
-    def nvjpegDecodeBatchedSupported(self, handle, header, answer):
-        progressive = b"\xff\xc2" in self.handles[header.value]
-        ctypes.cast(answer, ctypes.POINTER(ctypes.c_int))[0] = progressive
-        return 0
-
-    def nvjpegDecodeBatchedInitialize(self, handle, state, count, threads, output_format):
-        self.handles[state.value] = count
-        return 0
-
-    def nvjpegDecodeBatched(self, handle, state, data, lengths, outputs, stream):
-        from PIL import Image
-
-        count = self.handles[state.value]
-        addresses = ctypes.cast(data, ctypes.POINTER(ctypes.c_void_p))[:count]
-        self.batches.append(files := list(map(ctypes.string_at, addresses, lengths)))
-        if self.failing.intersection(files):
-            return 3
-        planes = (ctypes.c_int64 * 8 * count).from_address(outputs)
-        for file, (target, _, _, _, pitch, *_) in zip(files, planes, strict=True):
-            image = Image.open(io.BytesIO(file)).convert("RGB")
-            assert pitch == 3 * image.width
-            write = partial(ctypes.memmove, target, image.tobytes(), pitch * image.height)
-            self._cupy.cuda.Stream(ptr=stream).queue.append(write)
-        return 0

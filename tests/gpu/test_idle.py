@@ -35,7 +35,7 @@ idle.keep(1, SimpleNamespace(close=lambda: print("decoder")), close_at_exit=True
 
 
 @pytest.mark.gpu
-def test_a_program_ends_cleanly_with_buffers_and_decoders_kept(hardware):
+def test_a_program_ends_cleanly_with_buffers_and_decoders_kept(hardware, driver):
     hardware.with_kernels()
     for module in "PIL", "cv2", "simplejpeg":
         pytest.importorskip(module)

@@ -16,9 +16,8 @@ for module in "PIL", "cv2", "simplejpeg":
 import asyncpipe as ap
 from asyncpipe import cuda, image
 from asyncpipe.core.errors import DeviceError, MissingExtra
-from asyncpipe.cuda import idle, nvjpeg
+from asyncpipe.cuda import idle
 from asyncpipe.image import ImageError
-from tests.gpu import simulated
 from tests.gpu.test_prefetch import eventually
 from tests.image.pictures import encode, furthest, picture, pillow, psnr
 
@@ -128,23 +127,6 @@ def test_the_cpu_decodes_only_what_the_gpu_cannot(simulation):
     assert sorted(simulation.codec.decoded) == sorted(set(FILES) - set(OTHERS))
     assert furthest(ours[FILES.index(JPEGS[5])], pillow(JPEGS[5], SIZE)) <= 1
     assert eventually(lambda: not simulation.cupy.record.blocks)
-
-
-def test_the_engines_take_what_they_can_and_a_batch_that_fails_there_is_not_lost(
-    simulation, monkeypatch
-):
-    simulation.with_kernels()
-    library = simulated.Nvjpeg(simulation.cupy)
-    monkeypatch.setattr(nvjpeg, "libraries", lambda: (library, library))
-    library.failing.add(JPEGS[7])
-    progressive = encode(picture(40, 60), progressive=True)
-    files = [JPEGS[0], progressive, OTHERS[0], *JPEGS[1:]]
-    for ours, data in zip(fetched(decoded(files, "cuda")), files, strict=True):
-        assert furthest(ours, pillow(data, SIZE)) <= 1
-    assert sorted(library.batches) == sorted([JPEGS[:4], JPEGS[4:]])
-    assert sorted(simulation.codec.decoded) == sorted([progressive, *JPEGS[4:]])
-    idle.release()
-    assert not library.handles
 
 
 def test_the_kernel_is_compiled_once_and_decoders_are_kept_until_idle(simulation, monkeypatch):

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import io
 import itertools
+import os
 import sqlite3
 import threading
 import time
@@ -251,3 +252,50 @@ def test_a_fused_lane_stays_on_the_thread_that_made_it_and_gives_that_back():
     assert list(ap.range(2).flat_map(query).map(max).repeat(3)) == [0, 99, 1, 99] * 3
     sources = [ap.from_iterable(lambda: iter([0])).map(lambda _: threading.get_ident())] * 200
     assert len(set(ap.concatenate(*sources))) < 50
+
+
+def test_writes_reach_what_a_function_looks_up():
+    groups = {0: [], 1: []}
+    for n, group in ap.range(5000).map(lambda n: (n, groups[n % 2])):
+        group.append(n)
+    assert sorted(groups[0] + groups[1]) == list(range(5000))
+
+
+def test_copies_keep_the_types_of_their_containers():
+    fill, read = in_array()
+    pair = collections.namedtuple("pair", "number parts")
+    pipe = ap.range(COUNT).map(lambda n: pair(n, collections.defaultdict(list, x=fill(n))))
+    got = [(type(x.parts), read(x.parts["x"])) for x in list(pipe)]
+    assert got == [(collections.defaultdict, n) for n in range(COUNT)]
+
+
+def test_records_that_refer_to_each_other():
+    nodes = [{} for _ in range(30)]
+    for node in nodes:
+        node.update(enumerate(nodes))
+    assert list(map(id, ap.range(30).map(nodes.__getitem__))) == list(map(id, nodes))
+
+
+def test_a_loop_can_steer_os_walk(tmp_path):
+    for number in range(100):
+        (tmp_path / str(number) / "hidden").mkdir(parents=True)
+    seen = 0
+    for _, folders, _ in ap.from_iterable(os.walk(tmp_path)):
+        folders[:] = [name for name in folders if name != "hidden"]
+        seen += 1
+    assert seen == 101
+
+
+def test_slices_of_one_iterator_are_refused():
+    numbers = iter(range(10 * COUNT))
+    source = ap.from_iterable(itertools.islice(numbers, 10) for _ in range(COUNT))
+    with pytest.raises(ap.ElementError, match="slices of one iterator"):
+        list(source.prefetch())
+
+
+async def test_a_service_whose_model_reuses_its_output_after_a_warm_up():
+    fill, read = in_array()
+    pipe = ap.requests().map(lambda n: fill(n) if n > 100 else np.full(3, n))
+    async with pipe.serve() as service:
+        answers = [await service(n) for n in range(300)]
+    assert list(map(read, answers)) == list(range(300))

@@ -148,3 +148,89 @@ def test_nothing_taken_is_lost_however_the_source_is_spelled(spelling, after):
         run.stop()
         got += run
     assert sorted(got) == list(range(1, broker.taken + 1))
+
+
+async def test_a_zip_loses_no_message_of_a_live_lane():
+    queue = asyncio.Queue()
+    for message in range(500):
+        queue.put_nowait(message)
+    messages = ap.from_iterable([queue]).interleave(ap.from_queue)
+    handled = 0
+    async with ap.zip(messages, ap.range(10**6).map(soon)).iterate() as run:
+        async for _ in run:
+            handled += 1
+            run.stop()
+    assert handled + queue.qsize() == 500
+
+
+async def soon(x):
+    await asyncio.sleep(0.001)
+    return x
+
+
+async def all_soon(elements):
+    async for x in elements:
+        yield await soon(x)
+
+
+async def listed_soon(x):
+    return [await soon(x)]
+
+
+def served_from_a_cache(pipe):
+    cached = ap.from_iterable(lambda: iter(pipe)).cache()
+    assert len(list(cached)) == 20_000
+    return cached
+
+
+ENDLESS = ap.from_iterable(itertools.count)
+SLOW = {
+    "apply": lambda p: p.apply(all_soon),
+    "async lists": lambda p: p.flat_map(listed_soon),
+    "an iterable to come": lambda p: ap.concatenate(p, ap.from_iterable(Broker())).map(
+        soon, concurrency=1
+    ),
+    "a cached iterable": lambda p: served_from_a_cache(p).map(soon, concurrency=1),
+}
+
+
+@pytest.mark.parametrize("slow", SLOW)
+def test_slow_stages_end_soon_with_an_exact_state(numbers, slow):
+    pipe = SLOW[slow](ap.read_jsonl(numbers))
+    with pipe.iterate() as run:
+        got = [next(run)]
+        run.stop()
+        got += run
+    assert got == list(range(len(got))) and len(got) < 1000
+    with pipe.iterate(state=run.state_dict()) as resumed:
+        assert next(resumed) == len(got)
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("options", [{"rate": 0.001}, {"retries": 1000, "on_error": "skip"}])
+def test_a_call_that_waits_is_left_to_the_resumed_run(options, ordered):
+    def only_first(x):
+        return x if x == 0 else 1 // 0
+
+    with ap.range(50).map(only_first, concurrency=4, ordered=ordered, **options).iterate() as run:
+        assert next(run) == 0
+        run.stop()
+        assert list(run) == []
+    rest = ap.range(50).map(abs, ordered=ordered).iterate(state=run.state_dict())
+    assert sorted(rest) == list(range(1, 50))
+
+
+def test_a_generator_stops_skipping():
+    runs, taken = [], []
+
+    def counting():
+        for n in itertools.count():
+            taken[:] = [n]
+            if runs and n == 10:
+                runs[0].stop()
+            yield n
+
+    with ap.from_iterable(counting).iterate() as run:
+        assert len(list(itertools.islice(run, 500))) == 500
+    runs.append(ap.from_iterable(counting).iterate(state=run.state_dict()))
+    assert list(runs[0]) == [] and taken == [10]
