@@ -15,7 +15,7 @@ from asyncpipe.core.node import Node
 from asyncpipe.core.threads import off_loop
 from asyncpipe.sources.files import MISSING, UNREAD, Skipped, file_versions
 from asyncpipe.sources.waiting import unless_stopped
-from asyncpipe.storage.config import DEFAULT, File
+from asyncpipe.storage.config import DEFAULT, File, Storage
 from asyncpipe.storage.listing import Glob, resolve
 from asyncpipe.storage.reply import Stamp, Unproven
 
@@ -33,7 +33,7 @@ class Freshness:
         self._versions: dict[Node, list[str]] = {}
         self._unproven: File | None = None  # One of them that could change unseen, without a key.
         self._urls: list[str] = []  # Those in the stages' data and functions.
-        self._storage = DEFAULT  # For files that the stages do not name.
+        self._storages: list[Storage] = []  # The default, and then those of the stages.
         self._before = ""
 
     async def look(self, *, is_first: bool) -> None:
@@ -50,9 +50,8 @@ class Freshness:
                     self._unproven = files[kinds.index(Unproven)]
         if is_first and self._unproven is not None:
             raise ArgumentError(_has_no_version(self._unproven))
-        storages = [node.storage for node in self._source.walk()]
-        storages += [files[0].storage for files in self._named.values()]
-        self._storage = next(filter(None, storages), DEFAULT)
+        self._storages = [DEFAULT, *(node.storage or DEFAULT for node in self._source.walk())]
+        self._storages += [files[0].storage for files in self._named.values()]
         self._before = await self._fingerprint(self._urls, strict=is_first and self._key is None)
 
     async def _fingerprint(self, urls: list[str] | None = None, *, strict: bool = False) -> str:
@@ -65,7 +64,10 @@ class Freshness:
         listings = [(key, tag) for key, tag in noted.items() if isinstance(key, tuple)]
         skipped = {identity(k.file): why for k, why in noted.items() if isinstance(k, Skipped)}
         files = log.by_identity().items()
+        reached = [key for key in noted if isinstance(key, File)]
+        reached += [entry for entries, _ in listings for entry in entries]
         return {
+            "storages": {_identity_of(each): self._number_of(each.storage) for each in reached},
             # A function that counts its calls, or remembers things, has changed by now.
             "sources": [self._before, await self._fingerprint()],
             "files": [[key, name, UNREAD if key in skipped else now] for key, (name, now) in files],
@@ -73,6 +75,20 @@ class Freshness:
             "withheld": [identity(k) for k in noted if isinstance(k, str) and _has_secret(k)],
             "listings": [[list(map(_stored_entry, entries)), tag] for entries, tag in listings],
         }
+
+    def _number_of(self, storage: Storage) -> int:
+        """By its settings, since one that comes from a worker process is a copy."""
+        same = (n for n, each in enumerate(self._storages) if vars(each) == vars(storage))
+        return next(same, 0)
+
+    def _storage_of(self, key: str, facts: dict[str, Any]) -> Storage:
+        """The one that reached the file. Another might send its headers to the wrong server."""
+        if "storages" in facts:
+            number: int = facts["storages"].get(key, 0)
+            return self._storages[number] if number < len(self._storages) else DEFAULT
+        # Version 1 does not say.
+        fetching = {node.storage or DEFAULT for node in self._source.walk() if node.kind == "fetch"}
+        return fetching.pop() if len(fetching) == 1 else DEFAULT
 
     async def holds_for(self, stored: Stored, log: FileLog) -> bool:
         """If it does, what it was made from is entered in `log`."""
@@ -87,7 +103,7 @@ class Freshness:
         found: dict[Any, str] = {}
         withheld, missing = set(facts.get("withheld", ())), set(facts.get("missing", ()))
         for key, name, version in facts["files"]:
-            file = known.get(key) or File(name, self._storage)
+            file = known.get(key) or File(name, self._storage_of(key, facts))
             if key in known or (key not in withheld and identity(file) == key):
                 found[file] = version
             elif self._key is None:
@@ -97,7 +113,7 @@ class Freshness:
         if found and not await self._are_current(found):
             return False
         for stored_entries, tag in facts.get("listings", ()):
-            entries, keys = self._entries(stored_entries, known)
+            entries, keys = self._entries(stored_entries, known, facts)
             if await unless_stopped(stop, off_loop, _tag_now, entries, keys) != tag:
                 return False
             found[tuple(entries)] = tag
@@ -120,18 +136,18 @@ class Freshness:
         """By identity, the files whose whole names the stages hold, secrets included."""
         known = {}
         if facts.get("withheld", True):
-            storage = None if self._storage is DEFAULT else self._storage
-            known = {identity(url): File(url, storage) for url in self._urls if _has_secret(url)}
+            urls = {identity(url): url for url in self._urls if _has_secret(url)}
+            known = {key: File(url, self._storage_of(key, facts)) for key, url in urls.items()}
         return known | {identity(file): file for files in self._named.values() for file in files}
 
     def _entries(
-        self, stored: list[Any], known: dict[str, File]
+        self, stored: list[Any], known: dict[str, File], facts: dict[str, Any]
     ) -> tuple[list[File | Glob], list[str]]:
         """What a listing was asked for, and the identity of each."""
         entries: list[File | Glob] = []
         keys = [more[0] if more else identity(name) for _, name, *more in stored]
         for (is_glob, name, *_), key in zip(stored, keys, strict=True):
-            entry = (Glob if is_glob else File)(name, self._storage)
+            entry = (Glob if is_glob else File)(name, self._storage_of(key, facts))
             entries.append(entry if is_glob else known.get(key, entry))
         return entries, keys
 
@@ -158,6 +174,10 @@ def _has_no_version(file: File) -> str:
 def _in_doubt(reason: str) -> bool:
     logger.warning("building a disk cache again: %s", reason)
     return False
+
+
+def _identity_of(entry: File | Glob) -> str:
+    return identity(entry.pattern if isinstance(entry, Glob) else entry)
 
 
 def _stored_entry(entry: File | Glob) -> tuple[bool, str, str]:

@@ -97,9 +97,7 @@ def test_windows_are_second_mappings_that_go_with_their_arena(simulation):
 
 
 @pytest.mark.gpu
-def test_the_driver_registers_a_window_and_still_takes_the_arrays_for_ordinary_memory(
-    hardware, driver
-):
+def test_the_driver_registers_a_window_and_takes_the_arrays_for_ordinary_memory(hardware, driver):
     held, runtime = lent(1 << 20), hardware.cupy.cuda.runtime
     ((address, _),) = shared.registered(Consumer(Target(0, "cupy")), [held.array])
     assert runtime.pointerGetAttributes(address).type == runtime.memoryTypeHost

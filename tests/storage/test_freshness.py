@@ -183,3 +183,13 @@ def test_a_url_with_a_query_beside_a_glob(urls, tmp_path, folder, guarded):
     (tmp_path / "a.txt").write_text("a")
     pipe = ap.read_lines([tmp_path / "*.txt", urls[0] + "?token=hush"]).cache(folder)
     assert built(pipe) == served(pipe) == ["a", "0"]
+
+
+@pytest.mark.parametrize("own", [None, "theirs"])
+def test_each_file_is_checked_with_its_own_headers(server, other_server, folder, own):
+    index = server.put("/index.txt", other_server.put("/image", b"pixels").encode())
+    names = ap.read_lines(index, storage=ap.Storage(headers={"x-token": "ours"}))
+    pipe = names.fetch(storage=own and ap.Storage(headers={"x-token": own})).cache(folder)
+    assert built(pipe) == served(pipe) == [b"pixels"]
+    assert {request.headers.get("x-token") for request in server.requests} == {"ours"}
+    assert {request.headers.get("x-token") for request in other_server.requests} == {own}
