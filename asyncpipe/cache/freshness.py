@@ -67,7 +67,9 @@ class Freshness:
         reached = [key for key in noted if isinstance(key, File)]
         reached += [entry for entries, _ in listings for entry in entries]
         return {
-            "storages": {_identity_of(each): self._number_of(each.storage) for each in reached},
+            "storages": {
+                identity(_name_of(each)): self._number_of(each.storage) for each in reached
+            },
             # A function that counts its calls, or remembers things, has changed by now.
             "sources": [self._before, await self._fingerprint()],
             "files": [[key, name, UNREAD if key in skipped else now] for key, (name, now) in files],
@@ -176,12 +178,12 @@ def _in_doubt(reason: str) -> bool:
     return False
 
 
-def _identity_of(entry: File | Glob) -> str:
-    return identity(entry.pattern if isinstance(entry, Glob) else entry)
+def _name_of(entry: File | Glob) -> str:
+    return entry.pattern if isinstance(entry, Glob) else entry
 
 
 def _stored_entry(entry: File | Glob) -> tuple[bool, str, str]:
-    name = entry.pattern if isinstance(entry, Glob) else entry
+    name = _name_of(entry)
     return isinstance(entry, Glob), shown(name), identity(name)
 
 

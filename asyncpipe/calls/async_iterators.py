@@ -10,8 +10,7 @@ from typing import Any
 from asyncpipe.calls.around import Around, awaited_inside, carrying
 from asyncpipe.calls.iterators import Lists, settle, too_short
 from asyncpipe.core.context import Context
-from asyncpipe.core.memory import weigh_all
-from asyncpipe.core.pace import MOST_BYTES, Demand
+from asyncpipe.core.pace import Demand, fitting_in_memory
 from asyncpipe.core.scope import Signal, ending, is_our_cancel
 from asyncpipe.core.stopping import Stop, Stopped
 from asyncpipe.core.threads import raisable
@@ -111,7 +110,6 @@ class AsyncReader:
     async def read(self) -> Lists:
         self._context.spawn(self._gather())
         gathered, fitting = self._gathered, self._guard.steps_wanted
-        room = min(MOST_BYTES, self._context.shared.budget.limit // 8)
         while gathered or not self._is_done:
             if not gathered:
                 if not self._credit:
@@ -124,7 +122,7 @@ class AsyncReader:
             gathered.clear()
             settle(self._guard, items, self._needs, is_over=not self._credit, is_last=self._is_done)
             self._lifetimes.note(items)
-            fitting = max(1, len(items) * room // weigh_all(items))
+            fitting = fitting_in_memory(self._context, items)
             count, given_at = len(items), perf_counter()
             yield items
             del items

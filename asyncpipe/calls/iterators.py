@@ -14,9 +14,8 @@ from asyncpipe.calls.job import PATIENCE, Failure, Job
 from asyncpipe.calls.runners import ThreadRunner
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ElementError, StateError
-from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.node import Node
-from asyncpipe.core.pace import MOST_BYTES, Demand, resize
+from asyncpipe.core.pace import Demand, fitting_in_memory, resize
 from asyncpipe.core.replay import WAY_OUT
 from asyncpipe.core.scope import Signal
 from asyncpipe.core.stopping import Stop
@@ -66,10 +65,8 @@ class OneThread:
         self._context.meter.cpu_seconds += job.cpu_seconds
         if count := len(job.results) - job.failed:
             fitting = resize(self._size.elements, count, job.seconds, _JOB_SECONDS)
-            room = min(MOST_BYTES, self._context.shared.budget.limit // 8)
-            self._size.elements = max(
-                1, min(fitting, count * room // weigh_all(job.results[:count]))
-            )
+            most = fitting_in_memory(self._context, job.results[:count])
+            self._size.elements = min(fitting, most)
         self._finished.wake()
 
     def _cut_short(self) -> None:

@@ -2,9 +2,11 @@
 
 from contextlib import aclosing
 from time import perf_counter
+from typing import Any
 
 from asyncpipe.core.chunk import Stream
 from asyncpipe.core.context import Context
+from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.traits import Needs
 
 MOST_ELEMENTS = 1 << 13  # More would fall out of the processor's cache between stages.
@@ -22,6 +24,12 @@ def resize(size: int, done: int, seconds: float, budget: float) -> int:
     if seconds > budget:
         return max(1, fitting)
     return max(size, min(fitting, _GROWTH * done, MOST_ELEMENTS))
+
+
+def fitting_in_memory(context: Context, sample: list[Any]) -> int:
+    """How many elements like these to take at once, judged by their size alone."""
+    room = min(MOST_BYTES, context.shared.budget.limit // 8)
+    return max(1, len(sample) * room // weigh_all(sample))
 
 
 class _Size:

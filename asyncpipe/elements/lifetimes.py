@@ -32,7 +32,7 @@ class Lifetimes:
         return 1 if self._singly else size
 
     def note(self, elements: list[Any]) -> None:
-        if not self._is_open or type(elements[-1]) in (int, float, str, bytes):
+        if not self._is_open or type(elements[-1]) in snapshots.SCALARS:
             return
         with suppress(Exception):
             shared = snapshots.borrowed_parts(elements[-1:], known=1)

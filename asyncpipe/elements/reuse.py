@@ -127,7 +127,7 @@ class Guard:
         if not self.checks_all or isinstance(box[0], NoResult):
             return box[0]
         parts, copies = _parts_to_watch(box, argument), {}
-        if type(box[0]) not in (int, float, str, bytes):
+        if type(box[0]) not in snapshots.SCALARS:
             copies = self._check_iterators(box[0])
         if not self._copies_all:
             with self._lock:
@@ -203,7 +203,7 @@ class Guard:
     def after_job(self, results: list[Any], argument: Any, before: list[_Suspect] | None) -> None:
         """Looks for a buffer that has only now begun to change, or to come again."""
         ends = [each for each in results[-WATCHED_CALLS:] if not isinstance(each, NoResult)][-2:]
-        if self.checks_all or not ends or type(ends[-1]) in (int, float, str, bytes):
+        if self.checks_all or not ends or type(ends[-1]) in snapshots.SCALARS:
             return
         parts = _parts_to_watch(ends[-1:], argument, known=2)
         again = set(map(snapshots.address_of, parts))

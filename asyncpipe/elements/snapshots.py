@@ -13,6 +13,7 @@ import numpy as np
 
 Copies = dict[int, Any]  # By the id of the original.
 
+SCALARS = (int, float, str, bytes)  # The commonest results, which need no closer look.
 _IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None), range, frozenset})
 _CONTAINERS = (dict, list, deque)
 _FLAT = (bytearray, array, set)
