@@ -50,6 +50,11 @@ class Cache(Node):
             origins = [node.origin() for node in source.walk() if not node.inputs]
             name = f"{digest(*source.signature(Needs()), origins)}.cache"
             self._path = Path(path).expanduser().absolute() / name
+        else:
+            self.immovable = (
+                "cache(), whose memory would go with the worker. Give it a folder, as in "
+                "cache('/tmp/cache'), or put it after the prefetch"
+            )
         self._key, self._kept = key, _Kept()
         self._users_source = source  # The planner replaces `source`, by needs that may differ.
         self.length, self.content = source.length, (key,)

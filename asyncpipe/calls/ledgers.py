@@ -13,6 +13,7 @@ from asyncpipe.core.node import Node
 from asyncpipe.core.randomness import scramble
 from asyncpipe.core.replay import Replay, bookmark
 from asyncpipe.core.spans import Mark, Span, Spans, Trail, spans
+from asyncpipe.core.split import Places
 
 Runs = list[tuple[int, int]]
 
@@ -21,6 +22,7 @@ _LONGEST_REPLAY = 1 << 17
 
 class Ledger(Protocol):
     spans: Spans
+    place: Places | None  # If the input is one worker's part: where its elements really stand.
     checked_at: int  # No call may start before the input has been read this far.
 
     @property
@@ -56,6 +58,7 @@ class InOrder:
         saved = _InOrderState(upstream=state) if bare else _InOrderState(*state or ())
         self.done, self._hash = saved.done, saved.dropped
         self._hashing = context.lineage.replayed
+        self.place = context.lineage.split.places(self.done) if context.lineage.split else None
         self._trail = Trail()
         self.spans = spans(source(context, saved.upstream), saved.done, saved.upstream)
 
@@ -70,7 +73,13 @@ class InOrder:
             return partial(spaced, at, start + 1, 1)
         if self._hashing and len(kept) < self.done - start:
             self._hash = _with_dropped(before, start, self.done, kept)
-        return partial(_in_order, at, start, kept, before, self._hashing)
+        after = partial(_in_order, at, start, kept, before, self._hashing)
+        return partial(_in_the_whole, self.place, after) if self.place else after
+
+
+def _in_the_whole(place: Places, after: After, index: int) -> State:
+    state = after(index)
+    return state._replace(done=place(state.done - 1) + 1)
 
 
 def _in_order(
@@ -95,6 +104,8 @@ class _AnyOrderState(NamedTuple):
 
 
 class AnyOrder:
+    place: Places | None = None
+
     def __init__(self, context: Context, source: Input, state: State) -> None:
         saved, ahead = _AnyOrderState(*state or ())
         replay = Replay(context, source, saved, ahead=True)

@@ -41,6 +41,7 @@ class Calling(Node):
         self.length = source.length if self.one_for_one and calls.on_error == "raise" else None
         self.bounded = calls.buffer_size is not None
         self.reshards = self.one_for_one and calls.ordered
+        self.splits = self.reshards and calls.on_error == "raise" and calls.rate is None
         self.declare(makes_calls=True)
         if calls.works_ahead:
             self.declare_buffer()

@@ -137,6 +137,8 @@ class Outputs:
         if ticket is not None and type(failure.error) is Abandoned:
             ticket.fail(failure.error)
             return None
+        if self._ledger.place:
+            position = self._ledger.place(position)
         on_error, where = (
             "raise" if failure.fatal else self._calls.on_error,
             f"at element {position}",

@@ -177,7 +177,8 @@ class _Stream:
         """The arguments of the calls to make, in runs that each have their position."""
         items, first = span.rows, span.start
         if self._function.key is not None:
-            items = list(zip(items, repeat(self._function.key), count(first)))
+            positions = map(place, count(first)) if (place := self._ledger.place) else count(first)
+            items = list(zip(items, repeat(self._function.key), positions))
         if self._isolates:
             items = list(map(Call, items, span.tickets or ()))
         runs = self._ledger.admit(span)

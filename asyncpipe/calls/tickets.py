@@ -11,11 +11,13 @@ from asyncpipe.core.context import Context, Input
 from asyncpipe.core.errors import Dropped
 from asyncpipe.core.scope import stepping
 from asyncpipe.core.spans import Span, spans
+from asyncpipe.core.split import Places
 
 
 class Tickets:
     """The ledger of a service's calls."""
 
+    place: Places | None = None
     checked_at = 0
     full = False
 

@@ -1,6 +1,7 @@
 """The buffer between two tasks: one reads a stream ahead, the other takes what is ready."""
 
 import asyncio
+import math
 from collections import deque
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any
@@ -36,6 +37,7 @@ class Buffer:
         size: int | None = None,
         *,
         enough_bytes: int = 8 << 20,
+        most_bytes: float = math.inf,
         arrived: Signal | None = None,
         limit: AbstractAsyncContextManager[Any] | None = None,
         one_of_many: bool = False,
@@ -47,7 +49,7 @@ class Buffer:
         self._chunks: deque[tuple[Chunk, int]] = deque()
         self._count = 0
         self._size = size
-        self._enough_bytes = enough_bytes
+        self._enough_bytes, self._most_bytes = enough_bytes, most_bytes
         self._learned = context.learned(_Depth)
         self._depth = self._learned.chunks
         self._status = context.status if optional else None
@@ -73,6 +75,10 @@ class Buffer:
             self._taken.wake()
             await self.arrived.wait()
         return self.take(everything=everything)
+
+    def resize(self, size: int) -> None:
+        self._size = size
+        self._taken.wake()
 
     def missed(self) -> None:
         """The consumer has to wait. If the reader had to as well, more depth would have helped."""
@@ -128,7 +134,7 @@ class Buffer:
 
     def _is_full(self) -> bool:
         if self._size is not None:
-            return self._count >= self._size
+            return self._count >= self._size or self._hold.size >= self._most_bytes
         depth = 2 if self._hold.size >= self._enough_bytes else self._depth
         return len(self._chunks) >= depth or self._count >= _ENOUGH_ELEMENTS
 

@@ -16,6 +16,7 @@ from asyncpipe.core.modes import Modes
 from asyncpipe.core.node import Node, cannot_replay
 from asyncpipe.core.randomness import Seed, derive
 from asyncpipe.core.scope import Scope
+from asyncpipe.core.split import Split
 from asyncpipe.core.stopping import Status, Stop, Stopped, cut_short
 from asyncpipe.core.traits import Needs
 
@@ -41,6 +42,7 @@ class Lineage(NamedTuple):
     before_shard: bool = False
     replayed: bool = False  # A stage downstream resumes by reading this one's output again.
     dealt: int = 0  # Elements that an earlier set of ranks consumed in this epoch.
+    split: Split | None = None  # This worker makes only its own part of the output.
 
 
 class Shared:

@@ -17,6 +17,7 @@ from asyncpipe.core.meter import Meter
 from asyncpipe.core.node import Node
 from asyncpipe.core.pace import Pace
 from asyncpipe.core.scope import is_our_cancel
+from asyncpipe.core.split import Places
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -58,6 +59,14 @@ class Order(NamedTuple):
 
     def after(self, start: int, step: int = 1) -> After:
         return partial(_state, start, step, self.length, self.tag)
+
+    def after_own(self, place: Places, start: int) -> After:
+        """For one worker's elements, of which this chunk's first is number `start`."""
+        return partial(_own_state, place, start, self.tag)
+
+
+def _own_state(place: Places, start: int, tag: State, index: int) -> State:
+    return _State(place(start + index) + 1, tag)
 
 
 def _state(start: int, step: int, length: int, tag: State, index: int) -> State:
@@ -105,6 +114,10 @@ class Indexed(Node):
     async def run(self, context: Context, state: State) -> Stream:
         order, take, element_bytes, least = await self.index(context)
         position, upstream, pace = order.resume(state), self.meters(context.meter), Pace(context)
+        if split := context.lineage.split:
+            count, place = max(0, order.length - position), split.places(position)
+            whole, order = order, order.through(position + split.own_among(count), place)
+            next_start = split.start + count
         while position < order.length:
             context.stop.check()
             count = 1 if self.traits.on_demand else max(least, pace.next_size(element_bytes))
@@ -113,12 +126,16 @@ class Indexed(Node):
             except BaseException as error:
                 if is_our_cancel(error):
                     raise
-                raise locate(error, context, f"at element {position}")  # noqa: B904
+                where = place(position) if split else position
+                raise locate(error, context, f"at element {where}")  # noqa: B904
             for meter in upstream:
                 meter.elements += len(items)
-            yield Chunk(items, order.after(position))
+            after = whole.after_own(place, position) if split else order.after(position)
+            yield Chunk(items, after)
             position += len(items)
             del items
+        if split:
+            split.start = next_start
 
 
 class Reordering(Indexed):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from asyncpipe.core.chunk import Chunk, State, Stream
-from asyncpipe.core.errors import ArgumentError
+from asyncpipe.core.errors import ArgumentError, StateError
 from asyncpipe.core.randomness import Seed
 from asyncpipe.core.traits import CONSUMER_NEEDS, Needs, Traits
 
@@ -38,6 +38,9 @@ class Node:
     indexed = False  # It is an `Indexed` that can give any element at once.
     servable = False  # It keeps the requests of a service apart.
     reshards = False  # It implements `reshard`.
+    splits = False  # It heeds `Lineage.split`, so several workers can share its work.
+    keeps_history = False  # If it is replayed, its state tells of all the elements behind it.
+    immovable = ""  # Why it cannot run in a worker process, with the way out.
     starts_fusion = False  # It may read a sync iterator, and have the next functions run there.
     calls: Any = None  # The `Calls` of a stage that has a stream of them.
     buffers = False  # It reads ahead because the user asked it to.
@@ -150,6 +153,11 @@ def describe(kind: str, settings: dict[str, Any]) -> str:
 
 def cannot_replay(stage: str, reason: str) -> str:
     return f"{stage} resumes by reading its input again, but {reason}"
+
+
+def require_resumable(unresumable: str) -> None:
+    if unresumable:
+        raise StateError(f"this pipeline cannot be resumed: {unresumable}")
 
 
 class Plan:

@@ -21,14 +21,17 @@ async def one_after_another(
     """`count` inputs, each opened by its number. An endless succession ends at an empty one."""
     state, history = without_note(state)
     (number, upstream), finished = _State(*state or ()), Finished(history)
+    split = context.lineage.split
     while number < count:
         last: tuple[After, int] | None = None
+        start = split and split.start
         async for chunk in open_input(number, upstream):
             last = chunk.after, len(chunk.items) - 1
             yield Chunk(chunk.items, finished.mark(partial(_state, number, chunk.after)))
             del chunk
-        # A resumed input gave its elements before.
-        if last is None and upstream is None and count == ENDLESS:
+        # A resumed input gave its elements before, and a split one may have given them to others.
+        is_empty = split.start == start if split else last is None
+        if is_empty and upstream is None and count == ENDLESS:
             return
         if context.lineage.replayed:
             finished = finished.including(*last or (partial(constant, upstream), 0))

@@ -22,6 +22,7 @@ class Traits(NamedTuple):
     needs_epoch: str = ""  # It must be run with iterate(epoch=...).
     ignores_epoch: str = ""  # It gives one order in every pass, unless those are numbered.
     unresumable: str = ""
+    in_worker: bool = False  # A prefetch has moved stages to a worker process.
     shards: tuple[tuple[int, int], ...] = ()
     random_stages: int = 0
     device: Any = None  # The GPU that the elements are on.

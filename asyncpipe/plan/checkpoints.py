@@ -13,7 +13,7 @@ from asyncpipe.core.chunk import After, State
 from asyncpipe.core.context import Lineage
 from asyncpipe.core.errors import StateError
 from asyncpipe.core.history import checksum, history_of
-from asyncpipe.core.node import Node
+from asyncpipe.core.node import Node, require_resumable
 from asyncpipe.core.randomness import Seed
 from asyncpipe.plan import epochs, resharding
 from asyncpipe.plan.resharding import Saved
@@ -37,7 +37,7 @@ class Pass(NamedTuple):
             seed.value = value
 
     def save(self, received: tuple[After, int] | None) -> dict[str, Any]:
-        _require_resumable(self.node)
+        require_resumable(self.node.traits.unresumable)
         position = self.position if received is None else received[0](received[1])
         saved: dict[str, Any] = {
             "version": FORMAT_VERSION,
@@ -50,11 +50,6 @@ class Pass(NamedTuple):
         }
         saved["check"] = _check(saved)
         return saved
-
-
-def _require_resumable(node: Node) -> None:
-    if reason := node.traits.unresumable:
-        raise StateError(f"this pipeline cannot be resumed: {reason}")
 
 
 def _check(saved: Saved) -> int:
@@ -82,7 +77,7 @@ def begin(node: Node, epoch: int | None, state: Any) -> list[Pass]:
 
 
 def _fitting(node: Node, state: Any) -> list[Saved]:
-    _require_resumable(node)
+    require_resumable(node.traits.unresumable)
     is_list = isinstance(state, Sequence) and not isinstance(state, str | bytes) and state
     states = [_validated(each) for each in (state if is_list else [state])]
     stages = node.signature()

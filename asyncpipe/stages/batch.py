@@ -58,6 +58,7 @@ class Batch(Node):
         self.size: int = settings.get("size", 0)
         self.is_ours = collate is None or isinstance(collate, Padding)
         self.servable, self.reshards = not grouping.drop_remainder, bool(self.size)
+        self.splits = bool(self.size) and key is None and grouping.timeout is None
         if key is not None or not (self.is_ours or collate is list):
             self.declare(makes_calls=True)
         if grouping.reorders:
@@ -79,6 +80,12 @@ class Batch(Node):
         return self.collated(context, self._groups, state, self.collator(context))
 
     def elements(self, context: Context, state: State) -> Stream:
+        if split := context.lineage.split:
+            return split.in_groups(
+                self.size,
+                self.grouping.drop_remainder,
+                lambda inner: context.descend(split=inner).open_ahead(self.source, state),
+            )
         if self.key is None:
             return context.open_ahead(self.source, state)
         return keyed(context, state, self.source, self.key, served=self.calls.served)

@@ -9,6 +9,7 @@ from asyncpipe.core.traits import Needs
 
 class Concatenate(Node):
     kind = "concatenate"
+    splits = keeps_history = True
 
     def __init__(self, *sources: Node) -> None:
         super().__init__(*sources, inputs=len(sources))

@@ -2,15 +2,16 @@
 
 from functools import partial
 
-from asyncpipe.core.chunk import Chunk, State, Stream, numbered
+from asyncpipe.core.chunk import After, Chunk, State, Stream, numbered
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import Node
+from asyncpipe.core.split import Places
 from asyncpipe.core.traits import Needs
 
 
 class Enumerate(Node):
     kind = "enumerate"
-    servable = True
+    servable = splits = True
 
     def __init__(self, source: Node, start: int) -> None:
         super().__init__(source, start=start)
@@ -18,10 +19,19 @@ class Enumerate(Node):
 
     async def run(self, context: Context, state: State) -> Stream:
         count, upstream = state or (0, None)
+        place = context.lineage.split.places(count) if context.lineage.split else None
         async for chunk in context.open(self.source, upstream):
-            pairs = list(enumerate(chunk.rows, self._start + count))
-            yield Chunk(pairs, partial(numbered, count, chunk.after), chunk.tickets)
+            if place:
+                pairs = [(self._start + place(n), row) for n, row in enumerate(chunk.rows, count)]
+                yield Chunk(pairs, partial(_in_the_whole, place, count, chunk.after))
+            else:
+                pairs = list(enumerate(chunk.rows, self._start + count))
+                yield Chunk(pairs, partial(numbered, count, chunk.after), chunk.tickets)
             count += len(pairs)
 
     def needs_of_input(self, needs: Needs) -> Needs:
         return needs.passed_on()._replace(most=needs.most)
+
+
+def _in_the_whole(place: Places, count: int, after: After, index: int) -> State:
+    return [place(count + index) + 1, after(index)]

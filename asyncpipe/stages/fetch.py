@@ -32,6 +32,7 @@ from asyncpipe.storage.reader import read_remote
 class Fetch(Calling):
     kind = "fetch"
     only_calls = False
+    keeps_history = True
 
     def __init__(
         self,

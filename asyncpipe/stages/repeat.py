@@ -10,6 +10,7 @@ from asyncpipe.core.traits import Needs
 
 class Repeat(Node):
     kind = "repeat"
+    splits = keeps_history = True
 
     def __init__(self, source: Node, count: int | None) -> None:
         if source.traits.live and count not in (0, 1):
