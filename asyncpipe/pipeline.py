@@ -415,17 +415,33 @@ class Pipeline(Plan, Generic[T]):
         self,
         buffer_size: int | Autotune = AUTOTUNE,
         *,
+        executor: Literal["process"] | None = None,
+        concurrency: int = 1,
         device: str | None = None,
         framework: Framework = "cupy",
     ) -> Pipeline[T]:
         """Work `buffer_size` elements ahead, and copy their arrays to `device` on the way.
 
-        `device` is None or "cpu", "cuda", "cuda:1", or "auto" for a GPU if there is one.
+        - `executor="process"` runs everything before it in a worker process, away from this one's
+          GIL. The output and the checkpoints stay the same.
+        - `concurrency`: over an indexed source, this many workers each make whole batches.
+        - `device` is None or "cpu", "cuda", "cuda:1", or "auto" for a GPU if there is one.
 
-            samples.batch(256).prefetch(device="cuda", framework="torch")
+            samples.batch(256).prefetch(executor="process", device="cuda", framework="torch")
         """
-        size = checks.tunable("buffer_size", buffer_size)
-        return Pipeline(Prefetch(to_device(self._node, device, framework), size))
+        size, node = checks.tunable("buffer_size", buffer_size), self._node
+        workers = checks.integer("concurrency", concurrency)
+        if checks.choice("prefetch's executor", executor, None, "process"):
+            # Late, to keep `import asyncpipe` quick.
+            from asyncpipe.stages.process_prefetch import ProcessPrefetch
+
+            node = ProcessPrefetch(node, size, workers)
+        elif workers > 1:
+            raise ArgumentError(
+                f"prefetch(concurrency={workers}) counts worker processes: add executor='process'"
+            )
+        placed = to_device(node, device, framework)
+        return Pipeline(node if executor and placed is node else Prefetch(placed, size))
 
     def decode_images(
         self,

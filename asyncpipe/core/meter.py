@@ -20,6 +20,7 @@ class Meter:
         self.peak_concurrency = 1
         self.lanes = 0
         self.tuned = False
+        self.may_split = False  # It runs its input in worker processes, and could use more.
         self.busy_seconds = 0.0  # Time in its calls, divided by the concurrency at the time.
         self.cpu_seconds = 0.0
         self.buffered = 0

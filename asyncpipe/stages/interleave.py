@@ -49,7 +49,7 @@ class Interleave(Node):
 
     def _lanes(self, context: Context, state: State) -> Stream:
         if self._how.remote:
-            from asyncpipe.lanes.remote import RemoteLane
+            from asyncpipe.lanes.remote_lane import RemoteLane
 
             make = partial(RemoteLane, self._fn, owner=self._how.tuning)
             function, calls = Function(make, is_ours=True), Calls("loop", buffer_size=self._ahead)

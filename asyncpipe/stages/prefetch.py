@@ -11,6 +11,7 @@ _ENOUGH_BYTES = 256 << 20
 
 class Prefetch(Passing):
     kind = "prefetch"
+    splits = True
 
     def __init__(self, source: Node, size: int | None) -> None:
         super().__init__(source)

@@ -36,6 +36,7 @@ def delivery_to(context: Context, target: Target, stage: Calls) -> Delivery:
 
 class ToTensors(Passing):
     kind = "to_tensors"
+    splits = True
 
     def __init__(self, source: Node) -> None:
         super().__init__(source)

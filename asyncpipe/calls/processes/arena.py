@@ -7,6 +7,7 @@ the last view of that array has died.
 import contextlib
 import ctypes
 import functools
+import math
 import mmap
 import os
 import threading
@@ -100,9 +101,19 @@ def locate(array: NDArray[Any]) -> tuple[Memory, int] | None:
     owner: Any = array.base
     while isinstance(owner, np.ndarray):
         owner = owner.base
+    if hasattr(type(owner), "untyped_storage"):  # A tensor does not tell what it was made from.
+        owner = _arena_at(array.ctypes.data)
     if id(owner) not in _arenas or not array.flags.c_contiguous:
         return None
     return owner, array.ctypes.data - ctypes.addressof(owner)
+
+
+def _arena_at(address: int) -> Memory | None:
+    for reference in _arenas.valuerefs():
+        memory = reference()
+        if memory is not None and 0 <= address - ctypes.addressof(memory) < len(memory):
+            return memory
+    return None
 
 
 class Slot:
@@ -154,6 +165,7 @@ class Outbox:
         self._memory = memory
         self._free: list[Extent] = [(half * size, size)]
         self._lock = threading.Lock()
+        self._under: dict[int, Slot] = {}  # The slot of each array from `empty`, by its id.
 
     def take(self, nbytes: int, shape: tuple[int, ...], dtype: Any) -> Slot | None:
         size = nbytes + -nbytes % mmap.PAGESIZE
@@ -168,10 +180,24 @@ class Outbox:
                     return Slot((offset, size), data, self.returned)
         return None
 
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any] | None:
+        """An array that `store` need not copy. Once it has been sent, it is the receiver's."""
+        dtype = np.dtype(dtype)
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < LARGE or dtype.hasobject or not (slot := self.take(nbytes, shape, dtype)):
+            return None
+        # Not the slot's own array, which the slot would keep alive. This is the base of its views.
+        array: NDArray[Any] = np.ndarray(shape, dtype, self._memory, slot.extent[0])
+        self._under[id(array)] = slot
+        weakref.finalize(array, self._under.pop, id(array)).atexit = False
+        return array
+
     def store(self, array: NDArray[Any]) -> Slot | None:
-        """A copy of the array in a slot, if it is worth one and there is room."""
+        """A slot that holds the array, if it is worth one and there is room."""
         if array.nbytes < LARGE or array.dtype.hasobject:
             return None
+        if (slot := self._under.get(id(array))) and not slot.sent:
+            return slot
         if slot := self.take(array.nbytes, array.shape, array.dtype):
             slot.data[...] = array
         return slot

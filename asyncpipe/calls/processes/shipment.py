@@ -6,7 +6,7 @@ import random
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from asyncpipe.calls.processes.failures import explain
 from asyncpipe.calls.processes.mapped_files import Unreachable
 from asyncpipe.calls.processes.pickling import Pickler, Untransferable, loads
+from asyncpipe.core.randomness import Seed
 from asyncpipe.tuning.controller import Tuning
 
 _ADVICE = "Open files, connections and locks inside the function, on its first call"
@@ -27,7 +28,11 @@ class Shipper:
     same stage: an equal function of another must not inherit what this one has remembered.
     """
 
-    def __init__(self, owner: Tuning) -> None:
+    def __init__(
+        self, owner: Tuning, what: str = "the function", counters: Set[Seed] = frozenset()
+    ) -> None:
+        """`counters` go without their counts of epochs, so that those do not change the key."""
+        self._what, self._counters = what, counters
         # Random, since a cluster's workers serve other programs too.
         self._name = _names.setdefault(owner, os.urandom(8).hex())
         self.run = object()  # Stands for this run without keeping its function alive.
@@ -39,12 +44,12 @@ class Shipper:
         """The key and the pickle."""
         with self._lock:
             if self._latest is None or self._latest[0] is not fn:
-                pickler = _FunctionPickler(self.share_maps)
+                pickler = _FunctionPickler(self.share_maps, self._counters)
                 try:
                     # The list fills while the function is pickled, before the list itself is.
                     data = b"".join(pickler.pack((fn, pickler.generators)))
                 except Untransferable as fault:
-                    raise explain(fault, "the function", _ADVICE) from fault.__cause__
+                    raise explain(fault, self._what, _ADVICE) from fault.__cause__
                 self._latest = fn, self._name + hashlib.sha256(data).hexdigest(), data
             return self._latest[1:]
 
@@ -57,14 +62,21 @@ class Shipper:
 class _FunctionPickler(Pickler):
     is_kept = True
 
-    def __init__(self, share_maps: bool) -> None:
+    def __init__(self, share_maps: bool, counters: Set[Seed]) -> None:
         super().__init__(share_maps=share_maps)
+        self._counters = counters
         self.generators: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is Seed and value in self._counters:
+            return _uncounted, (None if value.drawn else value.value,)
         if _is_generator(type(value)):
             self.generators.append(value)
         return super().reducer_override(value)
+
+
+def _uncounted(seed: int | None) -> Seed:
+    return Seed(seed, counts=False)
 
 
 def unpack(data: bytes) -> Any:
