@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from asyncpipe.cache.stores import FileWriter, MemoryWriter, Stored
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream, join
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ElementError, StateError
@@ -42,7 +43,7 @@ class CacheState(NamedTuple):
 
 
 class Entry(NamedTuple):
-    items: list[Any]
+    items: Block  # On disk always a list, so that the format names none of our classes.
     checks: list[int] | None
     # Upstream's history, from each index at which it changes. Version 1 has none.
     histories: Sequence[tuple[int, tuple[int, ...]]] = ((0, History(gaps=1)),)
@@ -53,9 +54,9 @@ class Entry(NamedTuple):
         try:
             checks = [checksum(after(index)) for index in range(count)] if is_lossy else None
             histories = _changes(after, count, is_lossy) if reads_files or is_lossy else ()
-            return cls(chunk.rows, checks, histories)
+            return cls(chunk.items, checks, histories)
         except StateError:  # A live source, say: such a pipeline is never resumed.
-            return cls(chunk.rows, None, ())
+            return cls(chunk.items, None, ())
 
     def chunk(self, start: int) -> Chunk:
         return Chunk(self.items, partial(_state, start, self.checks, self.histories))

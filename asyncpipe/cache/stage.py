@@ -77,6 +77,9 @@ class Cache(Node):
         if position < done:
             raise went_another_way("cache", None, log)
 
+    def needs_of_input(self, needs: Needs) -> Needs:
+        return Needs(columns=self._path is None)
+
     async def _find(self, context: Context, freshness: Freshness, log: FileLog) -> Stored | None:
         if self._path is None:
             for file, version in (self._kept.files or {}).items():

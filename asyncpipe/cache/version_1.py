@@ -78,7 +78,8 @@ def _groups(batch: Batch) -> Node:
     if batch.key is not None:
         source = _part("Keyed", "key", source, batch.key)
     is_plain = batch.collate is None and batch.grouping.timeout is None
-    gathers = is_plain and source.indexed and isinstance(origin, FromArrays) and origin.gathers
+    arrays = origin.columns if source.indexed and isinstance(origin, FromArrays) else []
+    gathers = is_plain and arrays and all(array.dtype.kind not in "OSUT" for array in arrays)
     return _part("IndexGroups" if gathers else "Groups", "groups", source)
 
 

@@ -9,7 +9,7 @@ module-level functions, which bind their values at once and can be pickled.
 
 import contextvars
 from bisect import bisect_right
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -22,6 +22,8 @@ State = Any
 After = Callable[[int], State]
 
 _REFUSED = "this run cannot be resumed exactly: "
+# Of the rows that are made at once, so that they are used while still in the CPU's cache.
+_MOST_ROWS, _MOST_OBJECTS, _MOST_BYTES = 1024, 1 << 14, 1 << 20
 
 
 class Ticket(Protocol):
@@ -60,6 +62,18 @@ class Chunk(NamedTuple):
 
 
 Stream = AsyncGenerator[Chunk, None]
+
+
+def in_rows(chunk: Chunk) -> Iterator[Chunk]:
+    """A chunk of columns as chunks of lists."""
+    block, count = chunk.items, len(chunk.items)
+    fitting = min(
+        _MOST_ROWS, _MOST_OBJECTS // block.width, _MOST_BYTES * count // (block.nbytes + 1)
+    )
+    step = max(1, fitting)
+    for start in range(0, count, step):
+        items, after, tickets = chunk if step >= count else chunk.cut(start, start + step)
+        yield Chunk(items.rows(), after, tickets)
 
 
 def join(chunks: Sequence[Chunk]) -> Chunk:

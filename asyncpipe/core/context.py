@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
-from asyncpipe.core.chunk import State, Stream, refused
+from asyncpipe.core.blocks import Columnar
+from asyncpipe.core.chunk import Chunk, State, Stream, in_rows, refused
 from asyncpipe.core.history import FileLog
 from asyncpipe.core.memory import Budget, Hold
 from asyncpipe.core.meter import Meter
@@ -183,13 +184,19 @@ async def _supervise(
     if context.lineage.replayed and node.traits.unordered:
         refusal = partial(refused, cannot_replay("a later stage", node.traits.unordered))
     meter.open += 1
+    pieces: Iterator[Chunk] = iter(())  # Of a chunk of columns, for a stage that needs rows.
     try:
         stream = scope.streams[node] = node.run(context, state)
         while True:
             meter.pull_clock -= perf_counter()
             meter.pulls_open += 1
             try:
-                chunk = await anext(stream, None)
+                if (chunk := next(pieces, None)) is None:
+                    chunk = await anext(stream, None)
+                elif not status.may_be_live:
+                    context.stop.check()
+                if chunk and isinstance(chunk.items, Columnar) and not node.needs.columns:
+                    chunk = next(pieces := in_rows(chunk))
             finally:
                 now = perf_counter()
                 meter.pull_clock += now

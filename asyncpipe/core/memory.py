@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from asyncpipe.core import machine
+from asyncpipe.core.blocks import Block, Columnar
 from asyncpipe.core.meter import Meter
 
 _SMALL = 32
@@ -42,8 +43,10 @@ def default_limit() -> int:
     return min(machine.memory() // 8, 2 << 30)
 
 
-def weigh_all(items: Sequence[Any], depth: int = _DEPTH) -> int:
+def weigh_all(items: Block, depth: int = _DEPTH) -> int:
     """About how many bytes the items hold, judged from a few that are spread among them."""
+    if isinstance(items, Columnar):
+        return items.nbytes + _SMALL
     views = _Views()
     total = _sampled(items, depth, views, 1)
     return total + _kept_alive(views) if views else total

@@ -61,7 +61,11 @@ def combine_leaves(make: Callable[[Any], Callable[[Any], Any]], value: Any) -> C
         return make(value)
     functions = [combine_leaves(make, part) for part in parts.values()]
     build: Any = tuple if type(value) is tuple else partial(rebuild, value)
-    return lambda argument: build([function(argument) for function in functions])
+    return partial(_combined, build, functions)
+
+
+def _combined(build: Callable[[Any], Any], functions: list[Any], argument: Any) -> Any:
+    return build([function(argument) for function in functions])
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

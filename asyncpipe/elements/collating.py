@@ -11,17 +11,16 @@ import numpy as np
 
 from asyncpipe.core import blocks
 from asyncpipe.core.arrays import stack_arrays
-from asyncpipe.core.blocks import Block
+from asyncpipe.core.blocks import Block, Path, Stacking
 from asyncpipe.core.errors import ElementError
 from asyncpipe.core.tree import branches, rebuild
 
 Allocate = Callable[..., Any]
-Path = tuple[Any, ...]
 
 _PYTHON_DTYPES = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 _PYTHON_NUMBERS = frozenset(_PYTHON_DTYPES)
 _PLAIN_LEAVES = _PYTHON_NUMBERS | {str, bytes, list, np.ndarray}
-_NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
+_NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64, np.void)
 _EXACT_IN_FLOAT = 1 << 53
 
 
@@ -59,11 +58,15 @@ def combine(items: list[Any], leaf: Callable[[list[Any], set[type], Path], Any],
 
 def collate(allocate: Allocate, items: Block) -> Any:
     """The default collate. `allocate` makes large arrays, as `np.empty` does."""
-    if type(items) is not list:
-        items = blocks.rows(items)
+    if type(items) is list:
+        return _of_rows(allocate, items, ())
+    return blocks.stack(items, Stacking(allocate, partial(_of_rows, allocate)))
+
+
+def _of_rows(allocate: Allocate, items: list[Any], path: Path) -> Any:
     if type(items[0]) in _PYTHON_DTYPES:
-        return stack_leaves(allocate, items, set(map(type, items)), ())
-    return combine(items, partial(stack_leaves, allocate), ())
+        return stack_leaves(allocate, items, set(map(type, items)), path)
+    return combine(items, partial(stack_leaves, allocate), path)
 
 
 def collate_in_place(allocate: Allocate, items: list[Any]) -> Any:

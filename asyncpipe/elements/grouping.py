@@ -81,18 +81,22 @@ class BySize(_Consecutive):
 
     def add(self, span: Span) -> None:
         size, at = self._size, span.at
-        start, tickets = span.start - self._count, self._tickets
-        self._parts.append(span.items)
-        self._count += len(span.items)
+        start, tickets, items = span.start - self._count, self._tickets, span.items
+        missing = size - self._count
+        self._count += len(items)
         tickets += span.tickets or ()
         if whole := self._count - self._count % size:
-            items, starts = blocks.concat(self._parts), range(0, whole, size)
-            groups = [items[first : first + size] for first in starts]
+            # Only the first group is joined from parts, since joining columns copies them.
+            starts, end = range(0, whole, size), missing + whole - size
+            groups = [blocks.concat([*self._parts, items[:missing]])]
+            groups += [items[first : first + size] for first in range(missing, end, size)]
             members = [tickets[first : first + size] for first in starts] if tickets else None
             self.full.append(Chunk(groups, partial(spaced, at, start + size, size), members))
             self._count -= whole
-            self._parts = [items[whole:]] if self._count else []
+            self._parts = [items[end:]] if self._count else []
             del tickets[:whole]
+        else:
+            self._parts.append(items)
         self._end, self.position = (at, span.stop), span.stop
 
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncpipe.core import checks
+from asyncpipe.core import blocks, checks
+from asyncpipe.core.blocks import Block, Path, Stacking
 from asyncpipe.core.errors import ArgumentError
 from asyncpipe.core.tree import branches, leaves, rebuild
 from asyncpipe.elements.collating import (
     Allocate,
-    Path,
     as_arrays,
     combine,
     common_dtype,
@@ -45,13 +45,21 @@ class Padding(NamedTuple):
             raise ArgumentError("collate replaces the padding, so give one or the other")
         return self if collate is None else collate
 
-    def __call__(self, allocate: Allocate, items: list[Any]) -> Any:
-        if self.shapes is not None:
-            _check_mirrors("shapes", self.shapes, items[0], ())
-        if type(self.value) is not int:
-            _check_mirrors("pad_value", self.value, items[0], ())
+    def __call__(self, allocate: Allocate, items: Block) -> Any:
+        if self.shapes is not None or type(self.value) is not int:
+            first = blocks.rows(items[:1])[0]
+            _check_mirrors("shapes", self.shapes, first, ())
+            _check_mirrors("pad_value", self.value, first, ())
         lengths: dict[Path, Any] = {}
-        batch = combine(items, partial(self._pad, allocate, lengths), ())
+        pad = partial(self._pad, allocate, lengths)
+
+        def of_rows(rows: list[Any], path: Path) -> Any:
+            return combine(rows, pad, path)
+
+        def finish(stacked: Any, path: Path) -> Any:
+            return stacked if stacked.ndim == 1 else of_rows(list(stacked), path)
+
+        batch = blocks.stack(items, Stacking(allocate, of_rows, finish))
         return (batch, _lengths_like(batch, lengths, ())) if self.lengths else batch
 
     def _pad(

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from asyncpipe.core import blocks
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.errors import FormatError
+from asyncpipe.elements.columnar import Slices, Values
 from asyncpipe.formats.features import BYTES, FLOATS, INTEGERS, Feature
-from asyncpipe.formats.rows import as_rows
+from asyncpipe.formats.rows import as_block
 
 Codes = NDArray[np.uint8]
 Offsets = NDArray[np.intp]
@@ -32,7 +35,7 @@ def slices(data: bytes, starts: Offsets, stops: Offsets) -> list[bytes]:
 
 def parse(
     data: bytes, starts: Offsets, stops: Offsets, features: dict[str, Feature]
-) -> list[dict[str, Any]] | None:
+) -> Block | None:
     codes = np.frombuffer(data, np.uint8)
     try:
         owners, entry_starts, entry_stops = _repeated(codes, _sole(codes, starts, stops), stops)
@@ -47,7 +50,24 @@ def parse(
             columns.append(_spread(values, owners[found], len(starts), feature))
     except (_Unusual, FormatError, IndexError):
         return None
-    return as_rows(list(features), columns)
+    return as_block(list(features), columns)
+
+
+def of_rows(rows: list[dict[str, Any]], features: dict[str, Feature]) -> Block:
+    """Examples that protobuf has read, in the form that `parse` gives."""
+    columns = [_as_column([row[name] for row in rows], each) for name, each in features.items()]
+    return as_block(list(features), columns)
+
+
+def _as_column(values: list[Any], feature: Feature) -> Block:
+    is_fixed = feature.kind != BYTES and feature.size > 0
+    if not is_fixed or list in map(type, values):  # The steps of a sequence are a list.
+        return values
+    return _numbers(np.array(values, feature.dtype), feature)
+
+
+def _numbers(values: Any, feature: Feature) -> Block:
+    return Values(values) if feature.plain and not feature.shape else Slices(values)
 
 
 def _expect(holds: Any) -> None:
@@ -104,7 +124,7 @@ def _named(codes: Codes, starts: Offsets, sizes: Offsets, name: bytes) -> Offset
     return found
 
 
-def _column(data: bytes, codes: Codes, at: Offsets, stops: Offsets, feature: Feature) -> list[Any]:
+def _column(data: bytes, codes: Codes, at: Offsets, stops: Offsets, feature: Feature) -> Block:
     """A feature's value in each of the lists from `at` to `stops`."""
     values: Any
     if feature.kind == BYTES and not feature.shape:
@@ -131,10 +151,8 @@ def _column(data: bytes, codes: Codes, at: Offsets, stops: Offsets, feature: Fea
             values, counts = _varints(packed, last), np.diff(last.searchsorted(ends), prepend=0)
     _expect(feature.fits(counts))
     values = feature.cast(values)
-    if not feature.shape:
-        return list(values.tolist() if feature.plain else values)
     if feature.kind != BYTES and feature.size > 0:
-        return list(values.reshape(-1, *feature.shape))
+        return _numbers(values.reshape(-1, *feature.shape), feature)
     if len(feature.shape) > 1:
         values, counts = values.reshape(feature.shape), counts // -feature.size
     ends = counts.cumsum()
@@ -154,12 +172,13 @@ def _varints(packed: Codes, last: Offsets) -> NDArray[np.int64]:
     return values
 
 
-def _spread(values: list[Any], owners: Offsets, count: int, feature: Feature) -> list[Any]:
+def _spread(values: Block, owners: Offsets, count: int, feature: Feature) -> Block:
     """One value for each record, with the default in those that have none."""
     _expect(owners[1:] > owners[:-1])
     if len(values) == count:
         return values
     if feature.default is None:
         raise _Unusual
-    given = dict(zip(owners.tolist(), values, strict=True))
-    return [given[row] if row in given else feature.fresh_default() for row in range(count)]
+    given = dict(zip(owners.tolist(), blocks.rows(values), strict=True))
+    rows = [given[row] if row in given else feature.fresh_default() for row in range(count)]
+    return _as_column(rows, feature)

@@ -3,15 +3,12 @@
 import io
 import re
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from asyncpipe.core.errors import FormatError
-from asyncpipe.formats.rows import as_rows
 
 Pieces = dict[int, bytes]  # Parts of a file, by offset.
 
@@ -19,7 +16,6 @@ DAMAGE = (FormatError, pa.ArrowException, OSError, ValueError, OverflowError)
 
 _BATCH_BYTES = 4 << 20
 _MOST_BATCH_ROWS = 1 << 14
-_TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _LARGEST_GAP = 1024  # Ranges this close are read as one.
 # Until this version, parquet-mr left the dictionary page's header out of a column's size, so
 # pyarrow reads a little past each column in its files.
@@ -136,56 +132,3 @@ class _Sparse(io.RawIOBase):
                 self._at += size
                 return part
         raise FormatError(f"the footer places a column beyond the data, at offset {self._at}")
-
-
-def to_rows(batch: Any) -> list[dict[str, Any]]:
-    """What `batch.to_pylist()` gives, without an Arrow scalar for each plain value."""
-    return as_rows(batch.schema.names, [_to_list(column) for column in batch.columns])
-
-
-def _to_list(column: Any) -> list[Any]:
-    values: list[Any]
-    if _is_text(column.type) or (_is_number(column.type) and not column.null_count):
-        values = column.to_numpy(zero_copy_only=False).tolist()
-    elif _is_ragged(column):
-        values = _split(column, _to_list(column.flatten()))
-    else:
-        values = column.to_pylist()
-    return values
-
-
-def to_columns(batch: Any) -> dict[str, Any]:
-    """Writable arrays where they can hold the values unchanged, and otherwise lists."""
-    return dict(zip(batch.schema.names, map(_to_array, batch.columns), strict=True))
-
-
-def _to_array(column: Any) -> Any:
-    kind = column.type
-    if _is_number(kind) and not column.null_count:
-        return column.to_numpy(zero_copy_only=False, writable=True)
-    if _is_ragged(column):
-        return _split(column, _to_array(column.flatten()))
-    if pa.types.is_fixed_size_list(kind) and not column.null_count:
-        values = _to_array(column.flatten())
-        if isinstance(values, np.ndarray):
-            return values.reshape(len(column), kind.list_size, *values.shape[1:])
-    return _to_list(column)
-
-
-def _split(column: Any, values: Any) -> list[Any]:
-    offsets = column.offsets.to_numpy()
-    edges = (offsets - offsets[0]).tolist()
-    return [values[start:stop] for start, stop in pairwise(edges)]
-
-
-def _is_number(kind: Any) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
-
-
-def _is_text(kind: Any) -> bool:
-    return kind in _TEXT
-
-
-def _is_ragged(column: Any) -> bool:
-    kind = column.type
-    return (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and not column.null_count

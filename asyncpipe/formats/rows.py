@@ -1,12 +1,16 @@
-"""Columns to a dict for each row."""
+"""The columns of a table: their names, and the block of rows that they make."""
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
+import numpy as np
 
-_WIDEST_DISPLAY = 64
+from asyncpipe.core.blocks import Block
+from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
+from asyncpipe.elements.columnar import Values
+from asyncpipe.elements.fields import Fields, as_dicts
+
+as_rows = as_dicts
 
 
 def column_names(name: str, value: Sequence[str] | None) -> list[str] | None:
@@ -20,19 +24,12 @@ def column_names(name: str, value: Sequence[str] | None) -> list[str] | None:
     return list(value)
 
 
-def as_rows(names: Sequence[str], columns: Sequence[Iterable[Any]]) -> list[dict[str, Any]]:
-    rows = zip(*columns, strict=True)
-    if len(names) > _WIDEST_DISPLAY:
-        return [dict(zip(names, row)) for row in rows]  # noqa: B905 (a keyword slows the call)
-    return _builder(len(names))(rows, *names)
+def as_block(names: Sequence[str], columns: Sequence[Any]) -> Block:
+    """A dict for each row. A column is a block, or an array whose `tolist()` gives its values."""
+    return Fields.table(names, list(map(_as_column, columns)))
 
 
-@functools.cache
-def _builder(width: int) -> Callable[..., list[dict[str, Any]]]:
-    """A dict display is over twice as fast as dict(zip()). Only the width goes into its source."""
-    keys = "".join(f"k{i}, " for i in range(width))
-    values = "".join(f"v{i}, " for i in range(width))
-    pairs = ", ".join(f"k{i}: v{i}" for i in range(width))
-    source = f"lambda rows, {keys}: [{{{pairs}}} for {values} in rows]"
-    builder: Callable[..., list[dict[str, Any]]] = eval(source)
-    return builder
+def _as_column(column: Any) -> Block:
+    if isinstance(column, list):
+        return Values.of_objects(column)
+    return Values(column) if isinstance(column, np.ndarray) else column

@@ -8,6 +8,7 @@ import numpy as np
 from google_crc32c import extend
 from google_crc32c import value as crc32c
 
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.errors import FormatError
 from asyncpipe.formats import example_bulk
 from asyncpipe.formats.base import BULK_BELOW, Fault, Format, Parse, Position, Records, Source, sift
@@ -86,7 +87,7 @@ class TFRecord(Format):
                 return
             if record is not None:
                 item = self._item(record, offset, crc == _masked(crc32c(record)))
-                yield item if type(item) is Fault else Records([item], [end])
+                yield item if type(item) is Fault else self._records([item], [end], length)
             if length < BULK_BELOW:
                 yield from self._within_block(source)
 
@@ -115,7 +116,7 @@ class TFRecord(Format):
         starts, stops, ends = bounds[:-1] + _HEADER.size, bounds[1:] - 4, bounds[1:] + base
         source.advance(int(bounds[-1]))
         features, sound = self._features, _all_sound(data, starts, stops)
-        items: list[Any] | None = None
+        items: Block = None
         if sound and features is not None and len(starts) >= _FEWEST_IN_BULK:
             items = example_bulk.parse(data, starts, stops, features)
         elif sound and features is None:
@@ -125,9 +126,19 @@ class TFRecord(Format):
             return
         records = example_bulk.slices(data, starts, stops)
         each = _masked(np.fromiter(map(crc32c, records), np.uint32, len(records))) == words[stops]
-        yield from sift(
-            list(map(self._item, records, (bounds + base).tolist(), each.tolist())), ends
-        )
+        items = list(map(self._item, records, (bounds + base).tolist(), each.tolist()))
+        for run in sift(items, ends):
+            yield (
+                run
+                if isinstance(run, Fault)
+                else self._records(run.items, run.ends, len(data) // len(items))
+            )
+
+    def _records(self, items: list[Any], ends: Any, size: int) -> Records:
+        """Small examples are always columns, since one list among them would make rows of all."""
+        if self._features is None or size >= BULK_BELOW:
+            return Records(items, ends)
+        return Records(example_bulk.of_rows(items, self._features), ends)
 
 
 def _all_sound(data: bytes, starts: Any, stops: Any) -> bool:

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from asyncpipe.core import blocks
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream, join
@@ -146,7 +148,8 @@ def _weave(parts: list[Block], block: int, used: int) -> Block:
         return parts[0]
     if all(isinstance(part, list) for part in parts):
         return _weave_lists(parts, block, used)
-    return blocks.take(blocks.concat(parts), _weave_lists(blocks.places_of(parts), block, used))
+    turns = np.arange(used, used + sum(map(len, parts)))
+    return blocks.merge(parts, turns // block % len(parts))
 
 
 def _weave_lists(parts: list[list[Any]], block: int, used: int) -> list[Any]:

@@ -132,7 +132,8 @@ class Expansion:
         context, positions = self._context, self._positions
         after: After | None
         if type(lane := read_if_small(lane, context)) is Whole:
-            lane, after, _ = lane.opened(context)
+            chunk = lane.opened(context)
+            lane, after = chunk.rows, chunk.after
         elif not isinstance(lane, set | frozenset) or not (
             after := admit(context, traits_of(lane))
         ):

@@ -200,7 +200,9 @@ class LanePool:
             stream = (
                 result.run(context, state)
                 if self._how.remote
-                else opening.open_lane(context, result, state, Needs())
+                else opening.open_lane(
+                    context, result, state, Needs(columns=self._node.needs.columns)
+                )
             )
             lane.buffer = Buffer(
                 context, stream, arrived=self._arrived, limit=self._reading, one_of_many=True

@@ -1,16 +1,14 @@
 """The one pass that turns the user's tree into the tree that runs.
 
-Needs go upstream, from each stage to its inputs. On the way back, stages are fused, and some are
-replaced by ones that give the same elements and states more quickly, or for a service.
+Needs go upstream, from each stage to its inputs. On the way back, stages are fused, or replaced by
+their variants for a service.
 """
 
 from asyncpipe.calls.node import Calling
 from asyncpipe.core.node import Node
 from asyncpipe.core.traits import CONSUMER_NEEDS, Needs
 from asyncpipe.serving import variants
-from asyncpipe.sources.arrays import FromArrays
 from asyncpipe.stages.batch import Batch
-from asyncpipe.stages.gather import Gather
 
 
 def plan(node: Node, needs: Needs = CONSUMER_NEEDS, *, served: bool = False) -> Node:
@@ -23,7 +21,9 @@ def plan(node: Node, needs: Needs = CONSUMER_NEEDS, *, served: bool = False) -> 
     if served:
         return variants.for_service(node)
     _fuse(node)
-    return _quicker_batch(node) if isinstance(node, Batch) else node
+    if isinstance(node, Batch):
+        node.in_place = isinstance(node.source, Calling) and node.source.stacks
+    return node
 
 
 def plan_service(node: Node) -> Node:
@@ -39,14 +39,3 @@ def _fuse(node: Node) -> None:
     elif isinstance(node, Calling) and node.is_plain and node.source.fusion:
         group, place = node.source.fusion
         node.fusion = group, place + 1
-
-
-def _quicker_batch(batch: Batch) -> Node:
-    source = batch.source
-    if batch.collate is not None or not batch.size or batch.grouping.timeout is not None:
-        return batch
-    if source.indexed:
-        origin = next(source.walk())
-        return Gather(batch, origin) if isinstance(origin, FromArrays) and origin.gathers else batch
-    batch.in_place = isinstance(source, Calling) and source.stacks
-    return batch

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from asyncpipe.core import blocks
+from asyncpipe.core.blocks import Block, Columnar, Path, Stacking
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ElementError
 from asyncpipe.core.indexed import Index, Indexed, Order, at_once
 from asyncpipe.core.threads import off_loop
 from asyncpipe.core.tree import combine_leaves, leaves, map_leaves
 from asyncpipe.elements.collating import Allocate, collate
-from asyncpipe.elements.splitting import split
+from asyncpipe.elements.columnar import LARGE_ROW, gathered, stacks_as_it_is
+from asyncpipe.elements.splitting import as_block
 
 if TYPE_CHECKING:
     from asyncpipe.core.indexed import Indices
 
-_LARGE_ROW = 1 << 14
 _LARGE_BATCH = 1 << 18
 
 
@@ -41,33 +43,79 @@ class FromArrays(Indexed):
         self.length, self.content = self._rows, (self._tree,)
         self.element_bytes = sum(c.nbytes for c in columns.values()) // (self._rows or 1) + 1
         self.on_disk = any(isinstance(column, np.memmap) for column in columns.values())
-        # Whether `gatherer` gives just what the default collate would make of the rows.
-        self.gathers = all(column.dtype.kind not in "OSUT" for column in columns.values())
+        self.columns = list(columns.values())
+        self._gather = combine_leaves(_gatherer, self._tree)
 
     async def index(self, context: Context) -> Index:
-        gather = self.gatherer(np.empty)
-
-        def rows(indices: Indices) -> list[Any]:
-            return split(gather(indices))
-
-        slow = self.on_disk or self.element_bytes > _LARGE_ROW
-        take = partial(off_loop, rows) if slow else at_once(rows)
+        if self.needs.lazy and all(map(stacks_as_it_is, self.columns)):
+            take = at_once(partial(_Selection, self))
+        elif self.on_disk or self.element_bytes > LARGE_ROW:
+            take = partial(off_loop, self.block)
+        else:
+            take = at_once(self.block)
         return Index(Order(self._rows), take, self.element_bytes)
 
-    def gatherer(self, allocate: Allocate) -> Callable[[Indices], Any]:
-        few = 0 if self.on_disk else _LARGE_BATCH // self.element_bytes
+    def batch(self, indices: Indices, allocate: Allocate) -> Any:
+        is_large = len(indices) * self.element_bytes >= _LARGE_BATCH
+        return self._gather((indices, allocate if is_large else None))
 
-        def of_column(column: Any) -> Callable[[Indices], Any]:
-            def gather(indices: Indices) -> Any:
-                if len(indices) < few:
-                    return column.take(indices, 0)
-                out = allocate((len(indices), *column.shape[1:]), column.dtype)
-                return np.asarray(column).take(indices, 0, out, "clip")
+    def block(self, indices: Indices) -> Block:
+        return as_block(self.batch(indices, np.empty))
 
-            # Of any other column, take() would first copy the whole.
-            return gather if column.flags.c_contiguous else lambda at: np.asarray(column[at])
 
-        return combine_leaves(of_column, self._tree)
+def _gatherer(column: Any) -> Callable[[tuple[Indices, Allocate | None]], Any]:
+    return partial(_gather, np.asarray(column))
+
+
+def _gather(column: Any, order: tuple[Indices, Allocate | None]) -> Any:
+    indices, allocate = order
+    if allocate is None or not column.flags.c_contiguous:
+        return gathered(column, indices)
+    return column.take(
+        indices, 0, allocate((len(indices), *column.shape[1:]), column.dtype), "clip"
+    )
+
+
+class _Selection(Columnar):
+    """Only the indices move, so each row is copied once, straight into its batch."""
+
+    __slots__ = ("_indices", "_source")
+
+    def __init__(self, source: FromArrays, indices: Indices) -> None:
+        self._source, self._indices = source, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, part: slice) -> _Selection:
+        return _Selection(self._source, self._indices[part])
+
+    @property
+    def form(self) -> object:
+        return self._source
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._indices) * self._source.element_bytes
+
+    @property
+    def blocks_thread(self) -> bool:  # type: ignore[override]
+        return self._source.on_disk
+
+    def rows(self) -> list[Any]:
+        return blocks.rows(self._source.block(self._indices))
+
+    def take(self, indices: Indices) -> _Selection:
+        return _Selection(self._source, self._indices.take(indices))
+
+    def put(self, indices: Indices, block: _Selection) -> None:
+        self._indices[indices] = block._indices
+
+    def concat(self, others: Sequence[_Selection]) -> _Selection:
+        return _Selection(self._source, np.concatenate([s._indices for s in (self, *others)]))
+
+    def stack(self, how: Stacking, path: Path) -> Any:
+        return self._source.batch(self._indices, how.allocate)
 
 
 def is_pandas(value: Any, kind: str) -> bool:

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, NamedTuple
 
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.buffer import Buffer
 from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream
 from asyncpipe.core.context import Context
@@ -14,8 +15,7 @@ from asyncpipe.core.errors import StorageError
 from asyncpipe.core.faults import OnError
 from asyncpipe.core.history import without_note
 from asyncpipe.core.threads import off_loop
-from asyncpipe.formats import parquet
-from asyncpipe.formats.base import PARSE_BYTES
+from asyncpipe.formats import arrow, parquet
 from asyncpipe.formats.parquet import DAMAGE, Decoder, Pieces, RowGroup
 from asyncpipe.sources.records import FileNode
 from asyncpipe.sources.waiting import unless_stopped
@@ -28,8 +28,8 @@ _TAIL = 32 << 10  # Holds most footers, which saves a request.
 _GROUPS_AHEAD = 4
 _BYTES_AHEAD = 128 << 20
 _RANGES_AT_ONCE = 16
-_MOST_CELLS = 1 << 15
-_MOST_ROWS = 512  # At once, so that they are used while still in the CPU's cache.
+_MOST_OBJECTS = 1 << 14  # Made in one pass of the loop.
+_MOST_ARRAYS = 1 << 9
 
 
 class _State(NamedTuple):
@@ -76,7 +76,7 @@ class ReadParquet(FileNode):
             return
         own = decoder.groups[self._first :: self._ranks]
         groups = [g for g in own if g.rows and (g.number, g.rows) > (first, given)]
-        # Buffered, so that a thread decodes the next batch while the loop makes rows of this one.
+        # Buffered, so that a thread decodes the next batch while the loop works on this one.
         stream = self._batches(_fetched(context, file, groups), decoder, first, given)
         batches = Buffer(context, stream, 2)
         failed = None
@@ -115,23 +115,25 @@ class ReadParquet(FileNode):
                 except DAMAGE as error:
                     yield Chunk([_Batch(group.number, start, error)], NO_STATE)
 
-    def _elements(self, batch: _Batch) -> Iterator[tuple[list[Any], Sequence[int]]]:
+    def _elements(self, batch: _Batch) -> Iterator[tuple[Block, Sequence[int]]]:
         """A few at a time, with how many rows of the group lie before each's end."""
         _, start, table = batch
         if isinstance(table, Exception):
             raise table
         rows, size = len(table), self._batch_size or 1
-        fitting = min(PARSE_BYTES * rows // max(1, table.nbytes), _MOST_CELLS // table.num_columns)
-        step = max(1, min(fitting, _MOST_ROWS) // size) * size
+        fitting = _MOST_OBJECTS * rows // max(1, arrow.objects_in(table))
+        if self._batch_size is not None:
+            fitting = min(fitting, size * _MOST_ARRAYS // table.num_columns)
+        step = max(1, fitting // size) * size
         for at in range(0, rows, step):
             part = table.slice(at, step)
             stop = start + at + len(part)
             if self._batch_size is None:
-                yield parquet.to_rows(part), range(start + at + 1, stop + 1)
+                yield arrow.to_block(part), range(start + at + 1, stop + 1)
             else:
                 parts = [part.slice(first, size) for first in range(0, len(part), size)]
                 ends = [*range(start + at + size, stop, size), stop]
-                yield list(map(parquet.to_columns, parts)), ends
+                yield list(map(arrow.to_arrays, parts)), ends
 
 
 def _problem(error: Exception) -> str | Exception:

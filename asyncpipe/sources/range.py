@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError
 from asyncpipe.core.indexed import Index, Indexed, Order, at_once
+from asyncpipe.elements.columnar import Values
 
 if TYPE_CHECKING:
     from asyncpipe.core.indexed import Indices
@@ -28,8 +30,8 @@ class Range(Indexed):
     async def index(self, context: Context) -> Index:
         return Index(Order(len(self._numbers)), at_once(self._take))
 
-    def _take(self, indices: Indices) -> list[int]:
+    def _take(self, indices: Indices) -> Block:
         if not self._fits:
             return [self._numbers[index] for index in indices.tolist()]
-        values: list[int] = (indices * self._numbers.step + self._numbers.start).tolist()
-        return values
+        values = Values(indices * self._numbers.step + self._numbers.start)
+        return values if self.needs.columns else values.rows()

@@ -12,9 +12,9 @@ from asyncpipe.calls.node import keyed
 from asyncpipe.calls.options import Calls
 from asyncpipe.calls.runners import LightOrThreadRunner
 from asyncpipe.calls.stream import call_each
-from asyncpipe.core import blocks, checks, machine
+from asyncpipe.core import checks, machine
 from asyncpipe.core.arrays import ArrayPool
-from asyncpipe.core.blocks import Block
+from asyncpipe.core.blocks import Block, Columnar
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context, Input
 from asyncpipe.core.memory import weigh
@@ -98,18 +98,11 @@ class Batch(Node):
         default = collating.collate_in_place if self.in_place else collating.collate
         return partial(self.collate or default, self.allocator(context))
 
-    def collated(
-        self,
-        context: Context,
-        source: Input,
-        state: State,
-        collate: Callable[[Any], Any],
-        is_light: Callable[[Any], bool] | None = None,
-    ) -> Stream:
+    def collated(self, context: Context, source: Input, state: State, collate: Collate) -> Stream:
         is_ours, device = self.is_ours or self.collate is list, self.traits.device
-        if self.key is not None or self.collate is not None:  # The default takes any block.
-            collate = partial(_without_keys if self.key else _of_rows, collate)
-        runner = partial(LightOrThreadRunner, is_light or _is_light, around_calls(context, device))
+        if self.key is not None:
+            collate = partial(_without_keys, collate)
+        runner = partial(LightOrThreadRunner, _is_light, around_calls(context, device))
         function = Function(
             collate, is_async(self.collate), is_ours=is_ours, is_cheap=is_ours,
             runner=runner if is_ours else None, device=device,
@@ -117,13 +110,17 @@ class Batch(Node):
         return call_each(context, source, state, function, self.calls)
 
     def needs_of_input(self, needs: Needs) -> Needs:
-        if not self.size or self.grouping.timeout is not None:
+        if not self.size:
             return Needs()
+        as_it_comes = Needs(columns=self.is_ours, lazy=self.collate is None)
+        if self.grouping.timeout is not None:
+            return as_it_comes
         # The batch that is being filled is a buffer too.
         ahead = needs.most_ahead and (needs.most_ahead + 1) * self.size
         most = needs.most and needs.most * self.size
         stacks = self.collate is None and needs.allocator is None
-        return Needs(most_ahead=ahead, most=most, batch_size=self.size if stacks else 0)
+        size = self.size if stacks else 0
+        return as_it_comes._replace(most_ahead=ahead, most=most, batch_size=size)
 
     def describe(self, needs: Needs = Node.needs) -> str:
         """A run may resume with another size for its last batch stage."""
@@ -167,11 +164,9 @@ def by_cost(
 
 
 def _is_light(group: Block) -> bool:
+    if isinstance(group, Columnar):
+        return not group.blocks_thread and group.nbytes < LIGHT_BYTES
     return len(group) * weigh(group[0]) < LIGHT_BYTES
-
-
-def _of_rows(collate: Collate, group: Block) -> Any:
-    return collate(group if type(group) is list else blocks.rows(group))
 
 
 def _without_keys(collate: Collate, pairs: list[tuple[Any, Any]]) -> Any:

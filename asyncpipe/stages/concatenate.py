@@ -21,4 +21,4 @@ class Concatenate(Node):
         return one_after_another(context, state, len(self.inputs), open_input)
 
     def needs_of_input(self, needs: Needs) -> Needs:
-        return needs.passed_on()
+        return needs.merged()

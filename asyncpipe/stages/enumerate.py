@@ -2,10 +2,16 @@
 
 from functools import partial
 
+import numpy as np
+
+from asyncpipe.core import blocks
+from asyncpipe.core.blocks import Block, Columnar
 from asyncpipe.core.chunk import Chunk, State, Stream, numbered
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import Node
 from asyncpipe.core.traits import Needs
+from asyncpipe.elements.columnar import Values
+from asyncpipe.elements.fields import as_tuples
 
 
 class Enumerate(Node):
@@ -19,9 +25,15 @@ class Enumerate(Node):
     async def run(self, context: Context, state: State) -> Stream:
         count, upstream = state or (0, None)
         async for chunk in context.open(self.source, upstream):
-            pairs = list(enumerate(chunk.rows, self._start + count))
+            pairs = _numbered(chunk.items, self._start + count)
             yield Chunk(pairs, partial(numbered, count, chunk.after), chunk.tickets)
             count += len(pairs)
 
     def needs_of_input(self, needs: Needs) -> Needs:
-        return needs.passed_on()._replace(most=needs.most)
+        return needs.moved()._replace(most=needs.most)
+
+
+def _numbered(block: Block, first: int) -> Block:
+    if isinstance(block, Columnar) and abs(first) < 1 << 62:
+        return as_tuples([Values(np.arange(first, first + len(block))), block])
+    return list(enumerate(blocks.rows(block), first))

@@ -115,7 +115,7 @@ class _Lanes:
         context = opening.lane_context(self._context, node, position)
         if not is_iterator_lane(lane):
             thread.fuse(False)  # The next stages must take these on their own, and so all later.
-            stream = opening.open_lane(context, lane, state, node.needs.passed_on())
+            stream = opening.open_lane(context, lane, state, node.needs.merged())
             async with aclosing(stream):
                 async for chunk in stream:
                     yield chunk

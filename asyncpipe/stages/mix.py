@@ -1,7 +1,8 @@
 """`mix`: each element from a pipeline that is drawn by weight."""
 
+from collections import Counter
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +14,11 @@ from asyncpipe.core.cursor import InputCursor
 from asyncpipe.core.node import ENDLESS, Node, known_lengths
 from asyncpipe.core.randomness import draws
 from asyncpipe.core.stopping import Stopped
+from asyncpipe.core.traits import Needs
 
-_DRAWS_AT_ONCE = 4096
+Choices = Any  # An array of the inputs that are drawn.
+
+_DRAWS_AT_ONCE = 8192
 
 
 class _State(NamedTuple):
@@ -43,12 +47,12 @@ class Mix(Node):
         cursors = [
             InputCursor(context, each, states[slot], slot) for slot, each in enumerate(self.inputs)
         ]
-        choices: list[int] = []
+        choices: Choices = ()
         first = drawn
         while alive:
             if drawn == first + len(choices):
                 first, choices = drawn, self._choose(key, drawn, alive)
-            chosen = choices[drawn - first]
+            chosen = int(choices[drawn - first])
             try:
                 has_more = await cursors[chosen].refill()
             except Stopped:
@@ -58,40 +62,46 @@ class Mix(Node):
             if not has_more:
                 if not (self._until_all or context.status.draining):
                     return
-                alive, first, choices = [slot for slot in alive if slot != chosen], drawn, []
+                alive, first, choices = [slot for slot in alive if slot != chosen], drawn, ()
                 if context.status.draining:
                     alive = [slot for slot in alive if cursors[slot].status.may_be_live]
                 continue
-            ready = sum(cursor.available for cursor in cursors)
-            wanted = choices[drawn - first : drawn - first + ready]
             places = [(cursor.at, cursor.offset) for cursor in cursors]
-            items = _take(cursors, wanted)
-            yield Chunk(items, partial(_state, drawn, alive, wanted, places))
+            taken, items = _take(cursors, choices[drawn - first :])
+            yield Chunk(items, partial(_state, drawn, alive, taken, places))
             drawn += len(items)
 
-    def _choose(self, key: int, start: int, alive: list[int]) -> list[int]:
+    def _choose(self, key: int, start: int, alive: list[int]) -> Choices:
         edges = np.cumsum([self._weights[slot] for slot in alive])
         points = (draws(key, start, _DRAWS_AT_ONCE) >> np.uint64(11)) * (edges[-1] / 2**53)
-        chosen: list[int] = np.array(alive)[np.searchsorted(edges[:-1], points, "right")].tolist()
-        return chosen
+        return np.array(alive)[np.searchsorted(edges[:-1], points, "right")]
+
+    def needs_of_input(self, needs: Needs) -> Needs:
+        return needs.merged()._replace(held=True)
 
 
-def _take(cursors: list[InputCursor], wanted: list[int]) -> Block:
+def _take(cursors: list[InputCursor], wanted: Choices) -> tuple[Choices, Block]:
     """An element from each wanted input, up to the first that has none ready."""
-    parts = [cursor.items[cursor.offset : cursor.offset + len(wanted)] for cursor in cursors]
-    are_lists = all(isinstance(part, list) for part in parts)
-    rests = list(map(iter, parts if are_lists else blocks.places_of(parts)))
-    # The inner StopIteration ends this at the first input that has run out.
-    taken = list(map(next, map(rests.__getitem__, wanted)))
-    del wanted[len(taken) :]
-    for slot in set(wanted):
-        cursors[slot].offset += wanted.count(slot)
-    return taken if are_lists else blocks.take(blocks.concat(list(filter(len, parts))), taken)
+    wanted = wanted[: sum(cursor.available for cursor in cursors)]
+    if all(isinstance(cursor.items, list) for cursor in cursors):
+        rests = [iter(each.items[each.offset : each.offset + len(wanted)]) for each in cursors]
+        slots = wanted.tolist()
+        # The inner StopIteration ends this at the first input that has run out.
+        items = list(map(next, map(rests.__getitem__, slots)))
+        for slot, count in Counter(slots[: len(items)]).items():
+            cursors[slot].offset += count
+        return wanted[: len(items)], items
+    for slot, cursor in enumerate(cursors):
+        too_many = np.flatnonzero(wanted == slot)[cursor.available :]
+        wanted = wanted[: too_many[0]] if too_many.size else wanted
+    counts = np.bincount(wanted, minlength=len(cursors)).tolist()
+    parts = [cursor.take(n) if n else () for cursor, n in zip(cursors, counts, strict=True)]
+    return wanted, blocks.merge(parts, wanted)
 
 
 def _state(
-    drawn: int, alive: list[int], choices: list[int], places: list[tuple[After, int]], index: int
+    drawn: int, alive: list[int], choices: Choices, places: list[tuple[After, int]], index: int
 ) -> State:
-    made = choices[: index + 1]
+    made = choices[: index + 1].tolist()
     states = [at(offset + made.count(slot)) for slot, (at, offset) in enumerate(places)]
     return _State(drawn + index + 1, alive, states)

@@ -26,4 +26,5 @@ class Prefetch(Passing):
             del ready
 
     def needs_of_input(self, needs: Needs) -> Needs:
-        return Needs(most_ahead=self._size, most=needs.most, last=needs.last)
+        ahead = needs.moved()._replace(held=True, most_ahead=self._size)
+        return ahead._replace(most=needs.most, last=needs.last)

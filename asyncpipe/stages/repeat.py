@@ -38,4 +38,4 @@ class Repeat(Node):
         return one_after_another(context, state, self._rounds, open_round)
 
     def needs_of_input(self, needs: Needs) -> Needs:
-        return needs.passed_on()
+        return needs.moved()

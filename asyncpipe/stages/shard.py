@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from asyncpipe.core import blocks
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream
@@ -93,11 +95,12 @@ class Shard(Reordering):
         if span is not None and not context.status.draining:
             self._check_enough(span.stop, context)
         if span is not None and len(held) and self.remainder == "pad":
-            padding = blocks.take(held, [self.rank % len(held)])
+            padding = blocks.take(held, np.array([self.rank % len(held)]))
             yield Chunk(padding, partial(_state, span.at, span.stop, 0, given))
 
     def needs_of_input(self, needs: Needs) -> Needs:
-        return Needs(needs.held or self.remainder != "keep", needs.most_ahead)
+        # As columns, the other ranks' elements never become rows.
+        return needs.moved()._replace(held=needs.held or self.remainder != "keep", columns=True)
 
     def reshard(self, states: list[State], dealt: int) -> tuple[int, State]:
         """Level ranks have together used a prefix of the input, so the new ones deal the rest."""

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncpipe.core.chunk import After, Chunk, State, Stream, join
+from asyncpipe.core.blocks import Block
+from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, StateError
 from asyncpipe.core.indexed import Order, Reordering
@@ -14,8 +15,10 @@ from asyncpipe.core.pace import Pace
 from asyncpipe.core.randomness import Permutation, derive, draws_below
 from asyncpipe.core.replay import WAY_OUT, Replay, bookmark
 from asyncpipe.core.spans import Mark, Span
+from asyncpipe.core.traits import Needs
+from asyncpipe.elements.slots import Slots
 
-_SMALLEST_BLOCK = 128
+_SHORTEST_PERIOD = 128
 _DRAWS_AT_ONCE = 4096
 
 
@@ -59,84 +62,86 @@ class Shuffle(Reordering):
                     + WAY_OUT
                 )
             newest = Mark(span.stop, span.at)
-            if chunks := pool.exchange(span):
-                yield join(chunks)
-            del span, chunks
-        held, pace = pool.items, Pace(context)
-        order = Permutation(len(held), derive(key, "drain"))
-        while drained < len(held):
-            slots = order(np.arange(drained, min(drained + pace.next_size(), len(held)))).tolist()
-            items = [held[slot] for slot in slots]
-            for slot in slots:
-                held[slot] = None
-            yield Chunk(items, partial(_draining, pool.oldest, newest, drained))
-            drained += len(slots)
+            if chunk := pool.exchange(span, await pool.slots.prepare(span.items)):
+                yield chunk
+            del span, chunk
+        held, pace = pool.slots, Pace(context)
+        order, element_bytes = Permutation(held.count, derive(key, "drain")), held.element_bytes
+        while drained < held.count:
+            stop = min(drained + pace.next_size(element_bytes), held.count)
+            after = partial(_draining, pool.oldest, newest, drained)
+            yield Chunk(held.remove(order(np.arange(drained, stop))), after)
+            drained = stop
+
+    def needs_of_input(self, needs: Needs) -> Needs:
+        if self.indexed:
+            return needs.moved()._replace(held=True)
+        # Columns take a fraction of the memory, and rows that are made late are used while warm.
+        return Needs(columns=True, lazy=needs.lazy)
 
 
 class _Pool:
     """Each input takes a random slot, and what was there comes out.
 
     The slots depend only on the key and the position, so replaying the input from the oldest
-    element held fills them again. Ages are kept by block, to keep few marks and little work.
+    element held fills them again. Ages are kept by period, to keep few marks and little work.
     """
 
     def __init__(self, size: int, key: int, replay: Replay) -> None:
-        self.items: list[Any] = [None] * min(size, replay.oldest)
+        self.slots = Slots(size, min(size, replay.oldest))
         self.oldest = replay.origin
         self._size, self._key = size, key
-        self._silent_until = replay.newest
-        self._block = max(_SMALLEST_BLOCK, size // 4)
-        self._marks = {replay.oldest // self._block: replay.origin}
-        self._filled_in = np.empty(0, np.int64)  # For each slot, the block of its element.
+        self._silent_until = max(size, replay.newest)
+        self._period = max(_SHORTEST_PERIOD, size // 4)
+        self._marks = {replay.oldest // self._period: replay.origin}
+        self._filled_in = np.empty(0, np.int64)  # For each slot, the period of its element.
         self._drawn, self._drawn_from = np.empty(0, np.int64), 0
 
-    def exchange(self, span: Span) -> list[Chunk]:
-        chunks, pool, rows, position = [], self.items, span.rows, span.start
-        while position < span.stop:
-            stop = min(span.stop, (position // self._block + 1) * self._block)
-            if position < self._size:
-                stop = min(stop, self._size)
-                pool += rows[position - span.start : stop - span.start]
-            else:
-                out = []
-                items = rows[position - span.start : stop - span.start]
-                for slot, item in zip(self._slots(position, stop).tolist(), items, strict=True):
-                    out.append(pool[slot])
-                    pool[slot] = item
-                first = max(position, self._silent_until)
-                if first < stop:
-                    after = partial(_streaming, self.oldest, span.at, first)
-                    chunks.append(Chunk(out[first - position :], after))
-            position = stop
-            if position % self._block == 0:
-                self._end_block(Mark(position, span.at))
-        return chunks
+    def exchange(self, span: Span, items: Block) -> Chunk | None:
+        filling = min(len(items), max(0, self._size - span.start))
+        if filling:
+            self.slots.append(items[:filling])
+            items = items[filling:]
+        drawn = self._slots(span.start + filling, span.stop) if len(items) else None
+        oldest = [self.oldest]  # In each period that the span reaches into.
+        for end in range(span.start - span.start % self._period, span.stop + 1, self._period)[1:]:
+            self._end_period(Mark(end, span.at))
+            oldest.append(self.oldest)
+        if drawn is None:
+            return None
+        out, first = self.slots.exchange(drawn, items), max(span.start, self._silent_until)
+        if first >= span.stop:
+            return None
+        oldest = oldest[first // self._period - span.start // self._period :]
+        after = partial(_streaming, oldest, self._period, span.at, first)
+        return Chunk(out[first - span.stop :], after)
 
     def _slots(self, start: int, stop: int) -> Any:
         if stop > self._drawn_from + len(self._drawn):
-            self._drawn_from = start - start % self._block
-            count = self._block * max(1, _DRAWS_AT_ONCE // self._block)
+            self._drawn_from = start - start % self._period
+            count = max(stop + -stop % self._period - self._drawn_from, _DRAWS_AT_ONCE)
             self._drawn = draws_below(self._size, self._key, self._drawn_from, count)
         return self._drawn[start - self._drawn_from : stop - self._drawn_from]
 
-    def _end_block(self, end: Mark) -> None:
-        block = end.position // self._block - 1
-        self._marks[block + 1] = end
+    def _end_period(self, end: Mark) -> None:
+        period = end.position // self._period - 1
+        self._marks[period + 1] = end
         if end.position <= self._size:
             return
-        first = self.oldest.position // self._block
+        first = self.oldest.position // self._period
         if not len(self._filled_in):
-            self._filled_in = np.maximum(np.arange(self._size) // self._block, first)
-        start = max(self._size, end.position - self._block)
-        self._filled_in[self._slots(start, end.position)] = block
+            self._filled_in = np.maximum(np.arange(self._size) // self._period, first)
+        start = max(self._size, end.position - self._period)
+        self._filled_in[self._slots(start, end.position)] = period
         oldest = int(self._filled_in.min())
         self.oldest = self._marks[oldest]
         for stale in range(first, oldest):
             del self._marks[stale]
 
 
-def _streaming(oldest: Mark, at: After, first: int, index: int) -> State:
-    return _State(bookmark(oldest, Mark(first + index + 1, at)))
+def _streaming(oldest: list[Mark], period: int, at: After, first: int, index: int) -> State:
+    held_from = oldest[(first + index) // period - first // period]
+    return _State(bookmark(held_from, Mark(first + index + 1, at)))
 
 
 def _draining(oldest: Mark, newest: Mark, drained: int, index: int) -> State:

@@ -33,4 +33,4 @@ class Skip(Reordering):
             left = max(0, left - len(chunk.items))
 
     def needs_of_input(self, needs: Needs) -> Needs:
-        return needs.passed_on()._replace(most=needs.most and needs.most + self._count)
+        return needs.moved()._replace(columns=True, most=needs.most and needs.most + self._count)

@@ -29,4 +29,4 @@ class Take(Reordering):
             taken += len(items)
 
     def needs_of_input(self, needs: Needs) -> Needs:
-        return needs.passed_on()._replace(most=min(self._count, needs.most or self._count))
+        return needs.moved()._replace(most=min(self._count, needs.most or self._count))

@@ -2,16 +2,17 @@
 
 from bisect import bisect_right
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from asyncpipe.core import faults
+from asyncpipe.core import blocks, faults
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import Node
 from asyncpipe.core.pace import MOST_ELEMENTS
 from asyncpipe.core.replay import Replay, around
 from asyncpipe.core.traits import Needs
-from asyncpipe.elements.splitting import split
+from asyncpipe.elements.splitting import as_block, split
 
 
 class _State(NamedTuple):
@@ -32,22 +33,25 @@ class Unbatch(Node):
         async for span in Replay(context, self.source, saved).spans:
             first = span.start
             starts: list[int] = []
-            items: list[Any] = []
+            parts: list[Block] = []
+            count = 0
             for position, batch in enumerate(span.rows, span.start):
                 try:
-                    rows = split(batch)
+                    block = as_block(batch) if self.needs.columns else split(batch)
                 except Exception as error:
-                    if items:
-                        yield Chunk(items, partial(_state, span.at, first, starts))
+                    if count:
+                        yield Chunk(blocks.concat(parts), partial(_state, span.at, first, starts))
                     raise faults.locate(error, context, f"at element {position}")  # noqa: B904
-                starts.append(len(items) - skip)
-                items += rows[skip:] if skip else rows
+                starts.append(count - skip)
+                if len(block) > skip:
+                    parts.append(block[skip:])
+                    count += len(block) - skip
                 skip = 0
-                if len(items) >= MOST_ELEMENTS:
-                    yield Chunk(items, partial(_state, span.at, first, starts))
-                    first, starts, items = position + 1, [], []
-            if items:
-                yield Chunk(items, partial(_state, span.at, first, starts))
+                if count >= MOST_ELEMENTS:
+                    yield Chunk(blocks.concat(parts), partial(_state, span.at, first, starts))
+                    first, starts, parts, count = position + 1, [], [], 0
+            if count:
+                yield Chunk(blocks.concat(parts), partial(_state, span.at, first, starts))
 
     def needs_of_input(self, needs: Needs) -> Needs:
         return needs.passed_on()

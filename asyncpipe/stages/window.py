@@ -1,15 +1,20 @@
 """`window`: lists of neighbouring elements."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from asyncpipe.core import blocks
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import ENDLESS, Node
 from asyncpipe.core.replay import Replay, bookmark
 from asyncpipe.core.spans import Mark, Trail
+from asyncpipe.core.traits import Needs
+from asyncpipe.elements.columnar import has_windows, windows
 
 _VALUES_AT_ONCE = 1 << 16  # So that one pass of the loop stays short.
+_LONGEST_IN_COLUMNS = 1 << 14  # The columns that are held are copied for each chunk.
 
 
 class _State(NamedTuple):
@@ -36,13 +41,13 @@ class Window(Node):
         saved, given = _State(*state or ())
         replay, trail = Replay(context, self.source, saved), Trail()
         shift, reach, stride = self._shift, self._reach, self._stride
-        held: list[Any] = []
+        held: Block = []
         first = read = replay.oldest  # The positions at which `held` begins and ends.
         ended = False
         while not ended:
             if (span := await anext(replay.spans, None)) is not None:
                 trail.add(span)
-                held += span.rows
+                held = _extended(held, span.items)
                 read = span.stop
             ended = span is None
             due = self._count(read, partial_too=ended and not self._drop)
@@ -50,11 +55,32 @@ class Window(Node):
                 stop = min(due, given + _VALUES_AT_ONCE // self._size + 1)
                 starts = range(given * shift - first, stop * shift - first, shift)
                 after = partial(_windowed, trail.since(given * shift), shift, reach, read, given)
-                yield Chunk([held[start : start + reach : stride] for start in starts], after)
+                yield Chunk(_windows(held, starts, reach, stride), after)
                 given = stop
             stale = min(given * shift, read) - first
-            del held[:stale]
+            if isinstance(held, list):
+                del held[:stale]
+            else:
+                held = held[stale:]
             first += stale
+
+    def needs_of_input(self, needs: Needs) -> Needs:
+        return Needs(columns=needs.columns and self._size <= _LONGEST_IN_COLUMNS)
+
+
+def _extended(held: Block, items: Block) -> Block:
+    is_empty = not len(held)
+    if has_windows(items) and (is_empty or blocks.form_of(held) == blocks.form_of(items)):
+        return items if is_empty else held.concat([items])
+    rows = blocks.rows(held)
+    rows += blocks.rows(items)
+    return rows
+
+
+def _windows(held: Block, starts: range, reach: int, stride: int) -> Block:
+    if not isinstance(held, list) and starts[-1] + reach <= len(held):
+        return windows(held, starts, reach, stride)
+    return [blocks.rows(held[start : start + reach : stride]) for start in starts]
 
 
 def _windowed(at: After, shift: int, reach: int, read: int, given: int, index: int) -> State:

@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from asyncpipe.core import blocks
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.cursor import InputCursor
 from asyncpipe.core.node import Node, known_lengths
 from asyncpipe.core.stopping import Stop
 from asyncpipe.core.traits import Needs
+from asyncpipe.elements.fields import as_tuples
 
 
 class Zip(Node):
@@ -47,12 +47,10 @@ class Zip(Node):
                     return
             count = min(cursor.available for cursor in cursors)
             after = partial(_state, [(cursor.at, cursor.offset) for cursor in cursors])
-            columns = [blocks.rows(cursor.take(count)) for cursor in cursors]
-            yield Chunk(list(zip(*columns, strict=True)), after)
-            del columns
+            yield Chunk(as_tuples([cursor.take(count) for cursor in cursors]), after)
 
     def needs_of_input(self, needs: Needs) -> Needs:
-        return Needs(most_ahead=needs.most_ahead, most=needs.most)
+        return needs.moved()._replace(held=True, most=needs.most)
 
 
 def _state(places: list[tuple[After, int]], index: int) -> State:

@@ -1,0 +1,115 @@
+"""Arrow arrays as blocks, whose rows are what `to_pylist()` gives."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from asyncpipe.core.blocks import Block
+from asyncpipe.elements.columnar import Ragged, Values, pieces
+from asyncpipe.elements.fields import Fields
+
+_TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_TIMES = (pa.date32(), pa.timestamp("s"), pa.timestamp("ms"), pa.timestamp("us"))
+_FIRST_DAY, _LAST_DAY = np.datetime64("0001-01-01"), np.datetime64("9999-12-31")  # Python's.
+
+
+def to_block(batch: Any) -> Block:
+    return Fields.table(batch.schema.names, list(map(to_column, batch.columns)))
+
+
+def to_column(column: Any) -> Block:
+    kind = column.type
+    if pa.types.is_dictionary(kind) and kind.value_type in _TEXT:
+        return to_column(column.dictionary_decode())
+    if kind in _TEXT:
+        return Values(column.to_numpy(zero_copy_only=False))
+    if kind in _TIMES:
+        times = column.to_numpy(zero_copy_only=False)
+        days = times.astype("M8[D]")
+        if not ((days < _FIRST_DAY) | (days > _LAST_DAY)).any():
+            return Values(times)
+    elif (numbers := _numbers(column)) is not None:
+        return Values(numbers)
+    elif is_number(kind) and column.null_count and kind != pa.float16():
+        zero = False if kind == pa.bool_() else 0
+        objects = column.fill_null(zero).to_numpy(zero_copy_only=False).astype(object)
+        objects[column.is_null().to_numpy(zero_copy_only=False)] = None
+        return Values(objects)
+    elif is_ragged(column):
+        return _lists(column)
+    elif pa.types.is_struct(kind) and not column.null_count:
+        names = [field.name for field in kind]
+        if names and len(set(names)) == len(names):
+            return Fields.table(names, list(map(to_column, column.flatten())))
+    return Values.of_objects(column.to_pylist())
+
+
+def _numbers(column: Any) -> Any:
+    """An array whose `tolist()` gives the values, or None if there is none."""
+    kind = column.type
+    if column.null_count:
+        return None
+    if pa.types.is_fixed_size_list(kind) and kind.list_size:
+        inner = _numbers(column.flatten())
+        return None if inner is None else inner.reshape(-1, kind.list_size, *inner.shape[1:])
+    if not is_number(kind):
+        return None
+    numbers = column.to_numpy(zero_copy_only=False)
+    return None if kind == pa.uint64() and numbers.max(initial=0) >> 63 else numbers
+
+
+def _lists(column: Any) -> Block:
+    values, edges = to_column(column.flatten()), edges_of(column)
+    if type(values) is Values and values.array.ndim == 1 and values.array.dtype.kind in "biuf":
+        return Ragged.cut(values.array, edges)
+    return Values.of_objects(pieces(values.rows(), edges))
+
+
+def edges_of(column: Any) -> list[int]:
+    """Where each list begins and ends among the flattened values."""
+    offsets = column.offsets.to_numpy()
+    edges: list[int] = (offsets - offsets[0]).tolist()
+    return edges
+
+
+def is_number(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
+
+
+def is_ragged(column: Any) -> bool:
+    kind = column.type
+    return (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and not column.null_count
+
+
+def objects_in(batch: Any) -> int:
+    """About how many Python objects `to_block` makes, which is what it takes long for."""
+    return sum(map(_objects_in, batch.columns))
+
+
+def _objects_in(column: Any) -> int:
+    kind = column.type
+    if kind in _TIMES or (is_number(kind) and not column.null_count):
+        return 0
+    if is_ragged(column) or (pa.types.is_fixed_size_list(kind) and not column.null_count):
+        return len(column) + _objects_in(column.flatten())
+    is_quick = kind in _TEXT or is_number(kind) or pa.types.is_dictionary(kind)
+    return int(len(column) * (1 if is_quick else 8) + column.nbytes // 64)
+
+
+def to_arrays(batch: Any) -> dict[str, Any]:
+    """Writable arrays where they can hold the values unchanged, and otherwise lists."""
+    return dict(zip(batch.schema.names, map(_to_array, batch.columns), strict=True))
+
+
+def _to_array(column: Any) -> Any:
+    kind = column.type
+    if is_number(kind) and not column.null_count:
+        return column.to_numpy(zero_copy_only=False, writable=True)
+    if is_ragged(column):
+        return pieces(_to_array(column.flatten()), edges_of(column))
+    if pa.types.is_fixed_size_list(kind) and not column.null_count:
+        values = _to_array(column.flatten())
+        if isinstance(values, np.ndarray):
+            return values.reshape(len(column), kind.list_size, *values.shape[1:])
+    return to_column(column).rows()
