@@ -2,11 +2,17 @@
 
 from functools import partial
 
+import numpy as np
+
+from asyncpipe.core import blocks
+from asyncpipe.core.blocks import Block, Columnar
 from asyncpipe.core.chunk import After, Chunk, State, Stream, numbered
 from asyncpipe.core.context import Context
 from asyncpipe.core.node import Node
 from asyncpipe.core.split import Places
 from asyncpipe.core.traits import Needs
+from asyncpipe.elements.columnar import Values
+from asyncpipe.elements.fields import as_tuples
 
 
 class Enumerate(Node):
@@ -25,12 +31,18 @@ class Enumerate(Node):
                 pairs = [(self._start + place(n), row) for n, row in enumerate(chunk.rows, count)]
                 yield Chunk(pairs, partial(_in_the_whole, place, count, chunk.after))
             else:
-                pairs = list(enumerate(chunk.rows, self._start + count))
+                pairs = _numbered(chunk.items, self._start + count)
                 yield Chunk(pairs, partial(numbered, count, chunk.after), chunk.tickets)
             count += len(pairs)
 
     def needs_of_input(self, needs: Needs) -> Needs:
-        return needs.passed_on()._replace(most=needs.most)
+        return needs.moved()._replace(most=needs.most)
+
+
+def _numbered(block: Block, first: int) -> Block:
+    if isinstance(block, Columnar) and abs(first) < 1 << 62:
+        return as_tuples([Values(np.arange(first, first + len(block))), block])
+    return list(enumerate(blocks.rows(block), first))
 
 
 def _in_the_whole(place: Places, count: int, after: After, index: int) -> State:
