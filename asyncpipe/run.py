@@ -16,6 +16,7 @@ from asyncpipe.core.errors import StateError
 from asyncpipe.core.node import Node
 from asyncpipe.plan import checkpoints, choosing, epochs
 from asyncpipe.plan.planner import plan
+from asyncpipe.stages.movable import would_move
 from asyncpipe.tuning.report import Stats, measure
 
 T = TypeVar("T", covariant=True)
@@ -119,7 +120,7 @@ class Run(Generic[T]):
 
     def stats(self) -> Stats:
         """Where the time has gone so far. Print it, or show it in a notebook."""
-        return measure(self._engine)
+        return measure(self._engine, may_move=would_move(self._engine.node))
 
     def stop(self) -> None:
         """End soon: after the calls in progress, and all that was taken from a live source.

@@ -15,6 +15,7 @@ from time import perf_counter
 
 from asyncpipe.core import memory, threads
 from asyncpipe.core.chunk import Chunk, State, Stream
+from asyncpipe.core.contention import GilWatch
 from asyncpipe.core.context import Context, Lineage, Planner, Shared
 from asyncpipe.core.errors import PipelineError
 from asyncpipe.core.meter import Meter
@@ -100,6 +101,7 @@ class Engine:
         self.stopped = False  # It ended because of `stop()`.
         self.started_at = self.ended_at = 0.0
         self.blocking = False
+        self.gil = GilWatch()
         self._state = state
         self.find_state: Callable[[Context], Awaitable[State]] | None = None  # If it is not known.
         self._pid = os.getpid()
@@ -141,6 +143,7 @@ class Engine:
                 "use `async for` in async functions and under executor='loop'"
             )
         loop = _bridge.loop()
+        self.gil.steps_end()
         self._enter(loop, blocking=True)
         try:
             self._wanted = self._received + 1
@@ -149,8 +152,10 @@ class Engine:
             chunk = self._ready.get()
         finally:
             self._leave()
-        if chunk is not None and not self.context.status.on_demand:
-            threads.notify(loop, self._demand.wake)
+        if chunk is not None:
+            self.gil.steps_begin(len(chunk.items))
+            if not self.context.status.on_demand:
+                threads.notify(loop, self._demand.wake)
         return self._receive(chunk)
 
     def _enter(self, loop: asyncio.AbstractEventLoop, *, blocking: bool = False) -> None:

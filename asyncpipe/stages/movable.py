@@ -1,11 +1,18 @@
 """Which pipelines `prefetch` can move to worker processes, and split among several.
 
-Each function gives the stage that stands in the way and the way out, or else an empty string.
+A `why_not` names the stage that stands in the way and the way out, or else is empty.
 """
 
 from concurrent.futures import Executor
 
 from asyncpipe.core.node import Node
+
+
+def would_move(root: Node) -> bool:
+    """Whether a prefetch before any device stages could move the work, and none has yet."""
+    while root.traits.device is not None and root.inputs:
+        root = root.source
+    return not root.traits.in_worker and not why_not_movable(root)
 
 
 def why_not_movable(source: Node) -> str:

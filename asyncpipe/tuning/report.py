@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -12,6 +13,8 @@ from asyncpipe.tuning import rendering
 
 CONSUMER = "consumer"
 _SELDOM = 0.25  # A consumer that waits less than this share of its time is the slow part.
+_CONTENDED = 0.05  # A consumer that loses this share of the run to the GIL is told so.
+_ALL_CORES = "keeps all {} cores busy: make it cheaper, cache() it, or use more machines"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Stats:
 
     seconds: float
     consumer_waiting: float
+    gil_waiting: float  # Seconds that a `for` loop's own steps lost to the stages' threads.
     stages: list[StageStats]  # From the source to the consumer.
     bottleneck: str  # A stage's name, or "consumer".
     advice: str
@@ -48,24 +52,48 @@ class Stats:
         return rendering.html(self.as_dict())
 
 
-def measure(engine: Engine) -> Stats:
+def measure(engine: Engine, *, may_move: bool = False) -> Stats:
+    """With `may_move`, prefetch(executor="process") could be added to the pipeline."""
     now = engine.ended_at or perf_counter()
     seconds = now - engine.started_at if engine.started_at else 0.0
     consumer = engine.meter
     waited = consumer.waited_on(now)
+    gil = engine.gil.share * max(0.0, seconds - waited)
     rows = [row for root in _children(consumer) for row in _rows(root, now, seconds, 0, 1.0)]
-    stages = [stats for _, stats in rows]
+    stats = partial(Stats, seconds, waited, gil, [stage for _, stage in rows])
     if not rows:
-        return Stats(seconds, waited, stages, CONSUMER, "Nothing has run yet.")
+        return stats(CONSUMER, "Nothing has run yet.")
     meter, slowest = max(rows, key=lambda row: row[1].busy)
+    contention = _contention(gil / seconds, may_move=may_move)
     if waited < _SELDOM * seconds or seconds - waited > slowest.busy:
         advice = (
             f"The bottleneck is the consumer, which waits for data {waited / seconds:.0%} of the "
-            "time: a faster pipeline would gain no more than that."
+            f"time{'.' if contention else ': a faster pipeline would gain no more than that.'}"
         )
-        return Stats(seconds, waited, stages, CONSUMER, advice)
-    advice = f"The bottleneck is {slowest.name}, which {_diagnose(meter, slowest, waited)}."
-    return Stats(seconds, waited, stages, slowest.name, advice)
+        return stats(CONSUMER, advice + contention)
+    diagnosis = _diagnose_moved(meter, slowest, waited, _prefetch_after(meter, consumer))
+    return stats(slowest.name, f"The bottleneck is {slowest.name}, which {diagnosis}.{contention}")
+
+
+def _contention(share: float, *, may_move: bool) -> str:
+    if share < _CONTENDED:
+        return ""
+    remedy = (
+        "run the stages in a worker with prefetch(executor='process'), before any device stage"
+        if may_move
+        else "give the maps that still run in this process executor='process'"
+    )
+    return f" The consumer's own steps wait for the GIL {share:.0%} of the time: {remedy}."
+
+
+def _prefetch_after(stage: Meter, top: Meter, nearest: Meter | None = None) -> Meter | None:
+    """The prefetch in whose worker processes the stage runs, if any."""
+    if top is stage:
+        return nearest
+    if top.kind == "prefetch" and top.placement == "process":
+        nearest = top
+    found = (_prefetch_after(stage, child, nearest) for child in list(top.children.values()))
+    return next(filter(None, found), None)
 
 
 def _children(meter: Meter, *, lanes: bool = False) -> list[Meter]:
@@ -102,9 +130,22 @@ def _rows(
     )  # fmt: skip
 
 
-def _diagnose(meter: Meter, stage: StageStats, waited: float) -> str:
-    cores, placement = machine.cores(), meter.placement
+def _diagnose_moved(meter: Meter, stage: StageStats, waited: float, prefetch: Meter | None) -> str:
+    """More workers are the plainest remedy for a stage that computes in those of a prefetch."""
     cores_used = meter.cpu_seconds / max(stage.busy, waited)
+    if prefetch is None:
+        return _diagnose(meter, stage, cores_used)
+    workers, cores = prefetch.concurrency, machine.cores()
+    if workers >= cores and cores_used > 0.6 * cores:
+        return _ALL_CORES.format(cores)
+    diagnosis = _diagnose(meter, stage, cores_used / workers)
+    if prefetch.may_split and workers < cores and not meter.retries:
+        return f"runs in {workers} worker(s): raise prefetch's concurrency. In each it {diagnosis}"
+    return diagnosis
+
+
+def _diagnose(meter: Meter, stage: StageStats, cores_used: float) -> str:
+    cores, placement = machine.cores(), meter.placement
     if stage.retries > 0.1 * stage.elements and stage.retries > 3:
         return (
             f"retried {stage.retries} times: if the server is throttling, lower rate or concurrency"
@@ -113,6 +154,11 @@ def _diagnose(meter: Meter, stage: StageStats, waited: float) -> str:
         return (
             "reads and parses files: try reading more at once with interleave, "
             "its executor='process', or Storage(cache_dir=...)"
+        )
+    if meter.kind == "prefetch" and placement == "process":
+        return (
+            "starts its workers and carries elements from them: in a long run, send fewer and "
+            "larger ones, as batch() before it does"
         )
     if meter.kind not in ("map", "random_map", "filter", "fetch"):
         if meter.kind in ("from_iterable", "from_queue", "requests", "flat_map", "interleave"):
@@ -126,7 +172,7 @@ def _diagnose(meter: Meter, stage: StageStats, waited: float) -> str:
         if cores_used < 1.2:
             return "holds the GIL: try executor='process'"
     if placement != "task" and cores_used > 0.6 * cores:
-        return f"keeps all {cores} cores busy: make it cheaper, cache() it, or use more machines"
+        return _ALL_CORES.format(cores)
     if meter.tuned:
         return (
             f"gained nothing beyond {stage.concurrency} calls at once: speed up what they wait for"
