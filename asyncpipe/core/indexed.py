@@ -118,6 +118,8 @@ class Indexed(Node):
             count, place = max(0, order.length - position), split.places(position)
             whole, order = order, order.through(position + split.own_among(count), place)
             next_start = split.start + count
+            if order.tag not in split.tags:
+                split.tags.append(order.tag)
         while position < order.length:
             context.stop.check()
             count = 1 if self.traits.on_demand else max(least, pace.next_size(element_bytes))

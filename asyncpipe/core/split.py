@@ -8,6 +8,7 @@ generators and errors.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
@@ -32,6 +33,12 @@ class Split:
     start: int = 0
     # The turns in which an error or stop() cut a batch short. No later turn may be delivered.
     early_ends: list[int] = dataclasses.field(default_factory=list)
+    # The different `Order.tag`s so far. Each worker lists files for itself, and all must agree.
+    tags: list[Any] = dataclasses.field(default_factory=list)
+
+    @property
+    def last_turn(self) -> float:
+        return min(self.early_ends, default=math.inf)
 
     @property
     def _period(self) -> int:

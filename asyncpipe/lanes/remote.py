@@ -19,7 +19,7 @@ from asyncpipe.calls.processes.pickling import Untransferable
 from asyncpipe.calls.processes.pool import MOST_DEATHS, Lease, Revoked
 from asyncpipe.calls.processes.shipment import Shipper
 from asyncpipe.core import threads
-from asyncpipe.core.chunk import Chunk, State, join
+from asyncpipe.core.chunk import Chunk, State, join, refused
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import StateError, WorkerError
 from asyncpipe.core.node import require_resumable
@@ -41,6 +41,7 @@ class Work(NamedTuple):
     memory_limit: int
     message_bytes: int
     argument: Any = None
+    roomy: bool = False  # See `Lease`.
     unresumable: str = ""  # Why another worker could not go on from one of its states.
 
 
@@ -53,9 +54,10 @@ class Link:
 
     def __init__(self, context: Context, work: Work, state: State, wanted: int) -> None:
         self.wanted = wanted  # Elements in each further message.
-        self.early_end: int | None = None
+        self.split = context.lineage.split  # As the worker last reported it.
+        self.was_replaced = False
         self._context, self._work = context, work
-        self._lease = Lease(work.shipper)
+        self._lease = Lease(work.shipper, roomy=work.roomy)
         self._absorber = Absorber(context, work.shipped.seeds)
         self._loop = asyncio.get_running_loop()
         # For the loop alone.
@@ -87,7 +89,7 @@ class Link:
                 break
             chunk, report = message
             self._absorber.absorb(report)
-            self.early_end = report.early_end
+            self.split = report.split
             if chunk is not None:
                 self._chunks.append(chunk)
                 self._ready += len(chunk.items)
@@ -182,6 +184,7 @@ class Link:
         except StateError as refusal:
             fault.add_note(f"asyncpipe: no other worker can go on from there, since {refusal}")
             raise fault from refusal
+        self.was_replaced = self._received > 0
         if self._deaths:
             logger.warning("%s; it goes on from its last element on another", fault)
         return order
@@ -212,19 +215,26 @@ class Link:
             self._begin(channel)
             while channel.kind == Kind.PARTIAL:
                 message = child.answer()
-                if message and (chunk := message[0]):
-                    self._position, self._deaths = partial(chunk.after, len(chunk.items) - 1), 0
-                    self._received += len(chunk.items)
-                    with self._telling:
-                        self._unused += 1
                 if message:
+                    self._note(*message)
                     self._post(message)
-                message = chunk = None
+                del message
         finally:
             self._tell(CLOSE)
             while channel.kind == Kind.PARTIAL:
                 with contextlib.suppress(Untransferable):
                     channel.receive()
+
+    def _note(self, chunk: Chunk | None, report: Report) -> None:
+        if chunk is None:
+            return
+        self._position, self._deaths = partial(chunk.after, len(chunk.items) - 1), 0
+        self._received += len(chunk.items)
+        split = report.split
+        if split and split.worker + (self._received - 1) * split.workers >= split.last_turn:
+            self._position = partial(refused, "its last batch was cut short", 0)
+        with self._telling:
+            self._unused += 1
 
     def _begin(self, channel: Channel) -> None:
         with self._telling:

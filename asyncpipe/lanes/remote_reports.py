@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from asyncpipe.core.context import Context
 from asyncpipe.core.meter import Meter
 from asyncpipe.core.randomness import Seed
+from asyncpipe.core.split import Split
 from asyncpipe.core.traits import Traits
 
 # A meter, by the arguments of `Meter.child` that lead to it from the top.
@@ -28,7 +29,7 @@ class Report(NamedTuple):
     logs: list[_Figures]
     traits: Traits
     seeds_count: list[bool]  # Each seed's `counts`, which a random lane sets.
-    early_end: int | None  # See `Split.early_ends`.
+    split: Split | None  # As it stands now.
 
 
 class Reporter(logging.Handler):
@@ -63,14 +64,13 @@ class Reporter(logging.Handler):
         context = self._context
         old_figures, self._figures = self._figures, dict(_read_meters(self._top, ()))
         old_files, self._files = self._files, (context.files_read or {}).copy()
-        split = context.lineage.split
         return Report(
             {path: _changes(old_figures.get(path, {}), now) for path, now in self._figures.items()},
             list(self._files.items() - old_files.items()),
             [self._logs.popleft() for _ in range(len(self._logs))],
             context.status.as_traits(),
             [seed.counts for seed in self._seeds],
-            min(split.early_ends, default=None) if split else None,
+            context.lineage.split,
         )
 
 

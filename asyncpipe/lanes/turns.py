@@ -1,10 +1,14 @@
 """The outputs of workers that take turns, put back in their order. See `core/split.py`."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
+import numpy as np
+
+from asyncpipe.core import blocks
 from asyncpipe.core.chunk import After, Chunk, State, Stream
+from asyncpipe.core.errors import WorkerError
 from asyncpipe.lanes.remote import Link
 
 
@@ -14,27 +18,35 @@ async def in_turns(links: Sequence[Link]) -> Stream:
     while await links[turn % workers].wait():
         due = [links[(turn + offset) % workers] for offset in range(workers)]
         count = min(link.ready() * workers + offset for offset, link in enumerate(due))
-        last = min((link.early_end for link in links if link.early_end is not None), default=None)
-        if last is not None:
-            count = min(count, last + 1 - turn)
+        last = min(link.split.last_turn if link.split else math.inf for link in links)
+        count = int(min(count, last + 1 - turn))
+        _check_sources(links)
         yield _take(due[:count], count)
         turn += count
-        if last is not None and turn > last:
-            await links[last % workers].wait()  # Raises what cut its batch short.
+        if turn > last:
+            await links[(turn - 1) % workers].wait()  # Raises what cut its batch short.
     for link in links:  # Their last reports are still to come.
         await link.wait()
+    _check_sources(links)
+
+
+def _check_sources(links: Sequence[Link]) -> None:
+    """A worker that replaces another has checked its source against the state."""
+    seen = [link.split.tags for link in links if link.split and not link.was_replaced]
+    longest = max(seen, key=len, default=[])
+    if any(tags != longest[: len(tags)] for tags in seen):
+        raise WorkerError(
+            "the workers of prefetch found different files, so some would be lost or doubled. "
+            "Leave the folder as it is while a pass begins, or give list_files a list of names"
+        )
 
 
 def _take(due: Sequence[Link], count: int) -> Chunk:
     if len(due) == 1:
         return due[0].take(count)
-    items: list[Any] = [None] * count
-    afters = []
-    for offset, link in enumerate(due):
-        chunk = link.take(len(range(offset, count, len(due))))
-        items[offset :: len(due)] = chunk.rows
-        afters.append(chunk.after)
-    return Chunk(items, partial(_state, afters))
+    chunks = [link.take(len(range(offset, count, len(due)))) for offset, link in enumerate(due)]
+    items = blocks.merge([chunk.items for chunk in chunks], np.arange(count) % len(due))
+    return Chunk(items, partial(_state, [chunk.after for chunk in chunks]))
 
 
 def _state(afters: list[After], index: int) -> State:

@@ -80,6 +80,7 @@ class ProcessPrefetch(Prefetch):
             shipped=shipping.shipped,
             memory_limit=memory,
             message_bytes=min(_MESSAGE_BYTES // workers, memory // 8),
+            roomy=True,
             unresumable=self.traits.unresumable,
         )
 
@@ -91,9 +92,7 @@ class ProcessPrefetch(Prefetch):
         return max(1, wanted // workers)
 
     def needs_of_input(self, needs: Needs) -> Needs:
-        return Needs(
-            most_ahead=self._size, most=needs.most, last=needs.last, allocator=shared_allocator
-        )
+        return super().needs_of_input(needs)._replace(lazy=False, allocator=shared_allocator)
 
 
 class _Shipping:

@@ -53,6 +53,23 @@ def test_a_batch_that_a_worker_made_is_copied_from_where_it_lies(gpu):
     assert gpu.real or gpu.cupy.record.gathered == 9 * 20 * WIDTH * 2
 
 
+@pytest.mark.parametrize("chained", [False, True])
+def test_batches_from_a_process_prefetch_are_copied_from_where_they_were_made(gpu, chained):
+    batches = ap.range(24).map(lambda i: np.full(WIDTH, i, np.int16)).batch(4)
+    if chained:
+        pipe = batches.prefetch(executor="process", concurrency=2).prefetch(device="cuda")
+    else:
+        pipe = batches.prefetch(executor="process", device="cuda")
+    assert np.concatenate([batch.get()[:, -1] for batch in pipe]).tolist() == list(range(24))
+    if not gpu.real:
+        assert gpu.cupy.record.gathered == 24 * WIDTH * 2 and not gpu.cupy.record.pinned_ever
+
+
+def test_a_device_stage_cannot_move_to_a_worker(gpu):
+    with pytest.raises(ValueError, match="GPU arrays cannot cross"):
+        ap.range(4).prefetch(device="cuda").prefetch(executor="process")
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -84,6 +101,14 @@ def lent(size):
     descriptor, memory = arena.create()
     os.close(descriptor)
     return SimpleNamespace(array=arena.Inbox(memory, 1).keep(len(memory) // 2, size))
+
+
+def test_a_tensor_in_shared_memory_is_found_there():
+    torch = pytest.importorskip("torch")
+    held = lent(1 << 20)
+    memory, offset = arena.locate(torch.from_numpy(held.array)[8:].numpy())
+    assert offset == len(memory) // 2 + 8
+    assert arena.locate(torch.zeros(8).numpy()) is None
 
 
 def test_windows_are_second_mappings_that_go_with_their_arena(simulation):

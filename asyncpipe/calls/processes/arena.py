@@ -25,6 +25,7 @@ Memory = Any  # A ctypes array over the whole mapping.
 Extent = tuple[int, int]  # Offset and size.
 
 LARGE = 32 << 10  # Anything smaller is cheaper to send through the socket.
+_ROOMY_MEGABYTES = 4096
 _MADV_REMOVE = 9
 _MFD_CLOEXEC = 1
 _MREMAP_MAYMOVE = 1
@@ -47,14 +48,19 @@ def capacity() -> int:
     return min(max(megabytes, 16), 512) << 20
 
 
-def create() -> tuple[int, Memory] | None:
+def _roomy_capacity() -> int:
+    """For a worker that has several whole batches on their way."""
+    return max(capacity(), min(machine.memory() // 4 >> 20, _ROOMY_MEGABYTES) << 20)
+
+
+def create(*, roomy: bool = False) -> tuple[int, Memory] | None:
     """A new arena and its descriptor, or None where the system has no such memory to give."""
     with contextlib.suppress(AttributeError, OSError), contextlib.ExitStack() as undo:
         # From libc, since Pythons that were built for old systems, as conda's are, leave it out.
         if (descriptor := _libc().memfd_create(b"asyncpipe", _MFD_CLOEXEC)) == -1:
             return None
         undo.callback(os.close, descriptor)
-        os.ftruncate(descriptor, 2 * capacity())
+        os.ftruncate(descriptor, 2 * (_roomy_capacity() if roomy else capacity()))
         memory = attach(descriptor)
         undo.pop_all()
         return descriptor, memory

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import weakref
 from typing import Any
 
 from asyncpipe.calls.processes import arena
@@ -47,7 +48,7 @@ def surroundings() -> Surroundings:
 
 
 class Child:
-    def __init__(self, around: Surroundings) -> None:
+    def __init__(self, around: Surroundings, *, roomy: bool = False) -> None:
         if os.name != "posix":
             raise WorkerError(
                 "executor='process' needs Linux or macOS; here, pass a ProcessPoolExecutor"
@@ -55,6 +56,8 @@ class Child:
         self.key: str | None = None  # Of the function that it holds.
         self.run: object = None  # The last run whose surroundings it took over.
         self.killed = False
+        self.roomy = roomy
+        self.kept_for: weakref.ref[Any] | None = None  # While that stage lives, no other gets it.
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             link, far_link = socket.socketpair()
             ours.enter_context(link)
@@ -63,7 +66,7 @@ class Child:
             ours.callback(os.close, self._lifeline)
             theirs.callback(os.close, far_lifeline)
             inherited, memory = [far_link.fileno(), far_lifeline], None
-            if shared := arena.create():
+            if shared := arena.create(roomy=roomy):
                 theirs.callback(os.close, shared[0])
                 inherited.append(shared[0])
                 memory = shared[1]

@@ -18,6 +18,7 @@ MOST_DEATHS = 3
 CALL_GRACE_SECONDS = 0.25  # For a call that nobody waits for to end before its worker is killed.
 _LOAD_GRACE_SECONDS = 10.0
 _EXIT_SECONDS = 0.5
+_COSTLY_BYTES = 32 << 20
 
 
 class Revoked(Exception):
@@ -45,16 +46,16 @@ class _Pool:
         coming = any(child.key == key for child in self.recalled)
         return coming and not any(child.key == key for child in self.idle)
 
-    def take(self, key: str) -> Child:
+    def take(self, key: str, owner: object, *, roomy: bool) -> Child:
         with self.changed:
             # The last epoch's workers may be a moment from coming back.
             self.changed.wait_for(lambda: not self._is_worth_waiting(key), CALL_GRACE_SECONDS)
             self.check_open()
-            if self.idle:
-                child = max(self.idle, key=lambda child: (child.key == key, self.idle[child]))
+            if fitting := [child for child in self.idle if _fits(child, owner, roomy=roomy)]:
+                child = max(fitting, key=lambda child: (child.key == key, self.idle[child]))
                 del self.idle[child]
                 return child
-        child = Child(surroundings())
+        child = Child(surroundings(), roomy=roomy)
         with self.changed:
             self.children.add(child)
             if not self._is_kept:
@@ -109,6 +110,11 @@ class _Pool:
         _Pool.__init__(self)
 
 
+def _fits(child: Child, owner: object, *, roomy: bool) -> bool:
+    keeper = child.kept_for and child.kept_for()
+    return (keeper is None or keeper is owner) and (child.roomy or not roomy)
+
+
 def _pop_due(deadlines: dict[Child, float], now: float) -> list[Child]:
     due = [child for child, deadline in deadlines.items() if deadline <= now]
     for child in due:
@@ -126,9 +132,12 @@ class Lease:
     """The use of one worker that holds the function, and of another if that one dies.
 
     Only `revoke` may be called while another thread is using the lease.
+    A `roomy` one is for a whole pipeline: it shares enough memory for several large batches, and
+    if it has been sent much data, it waits for the next epoch rather than serve a validation pass.
     """
 
-    def __init__(self, shipper: Shipper) -> None:
+    def __init__(self, shipper: Shipper, *, roomy: bool = False) -> None:
+        self._roomy = roomy
         self.is_ready = False
         self.is_revoked = False
         self._shipper = shipper
@@ -144,7 +153,8 @@ class Lease:
             if self.is_ready and self._child:
                 return self._child
             key, data = self._shipper.pack(fn)
-            child = self._child = self._child or _pool.take(key)
+            owner = self._shipper.owner()
+            child = self._child = self._child or _pool.take(key, owner, roomy=self._roomy)
             is_new = child.run is None
             try:
                 self._prepare(child, key, data)
@@ -168,6 +178,8 @@ class Lease:
             child.key = None
             child.ask(Session.load, data)
             child.key = key
+            is_costly = self._roomy and len(data) >= _COSTLY_BYTES
+            child.kept_for = self._shipper.owner if is_costly else None
         self.is_ready = True
 
     def discard(self) -> str:

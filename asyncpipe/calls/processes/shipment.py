@@ -33,6 +33,7 @@ class Shipper:
     ) -> None:
         """`counters` go without their counts of epochs, so that those do not change the key."""
         self._what, self._counters = what, counters
+        self.owner = weakref.ref(owner)
         # Random, since a cluster's workers serve other programs too.
         self._name = _names.setdefault(owner, os.urandom(8).hex())
         self.run = object()  # Stands for this run without keeping its function alive.
