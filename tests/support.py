@@ -32,7 +32,7 @@ class Rechunk(Passing):
                     await asyncio.sleep(0)
 
     def needs_of_input(self, needs):
-        return needs.passed_on()._replace(last=needs.last)
+        return needs.moved()._replace(last=needs.last)
 
 
 def rechunked(pipe, seed=0):

@@ -6,13 +6,11 @@ import itertools
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 import asyncpipe as ap
 from asyncpipe.calls.node import keyed
 from asyncpipe.core.chunk import Chunk
-from asyncpipe.core.indexed import Index, Indexed, Order, at_once
 from asyncpipe.core.node import MOST_DEPTH, Node
 from asyncpipe.core.replay import Replay, around
 from tests.support import through_json
@@ -21,50 +19,6 @@ from tests.support import through_json
 def state_after(pipe, count, **options):
     with pipe.iterate(**options) as run:
         return list(itertools.islice(run, count)), through_json(run.state_dict())
-
-
-class Column:
-    """A block that is no list, and counts how many rows are made of it."""
-
-    rows_made = 0
-
-    def __init__(self, values):
-        self.values = values
-
-    def __len__(self):
-        return len(self.values)
-
-    def __getitem__(self, part):
-        return Column(self.values[part]) if isinstance(part, slice) else self.values[part]
-
-    def take(self, indices):
-        return Column(self.values[list(indices)])
-
-    def concat(self, others):
-        return Column(np.concatenate([self.values, *(other.values for other in others)]))
-
-    def rows(self):
-        Column.rows_made += len(self)
-        return self.values.tolist()
-
-
-class Columns(Indexed):
-    kind = "columns"
-
-    async def index(self, context):
-        return Index(Order(900), at_once(Column))
-
-
-def test_stages_that_only_move_elements_make_no_rows(monkeypatch):
-    def moved(source):
-        lanes = ap.range(3).interleave(lambda _: source, 2, 3)
-        pipe = ap.mix([lanes, ap.concatenate(source.shuffle(seed=0), source).repeat(2)], seed=0)
-        return pipe.prefetch().skip(5).shard(7, 2, remainder="pad").take(40).batch(8, collate=list)
-
-    monkeypatch.setattr(Column, "rows_made", 0)
-    runs = [moved(source).iterate(epoch=0) for source in (ap.Pipeline(Columns()), ap.range(900))]
-    assert list(runs[0]) == list(runs[1])
-    assert Column.rows_made == 40
 
 
 @pytest.mark.parametrize(

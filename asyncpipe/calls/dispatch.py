@@ -12,6 +12,7 @@ from types import CoroutineType
 from typing import Any, NamedTuple
 
 from asyncpipe.calls.around import Around, awaited_inside
+from asyncpipe.calls.attempts import call_on
 from asyncpipe.calls.job import PATIENCE, Failure, Job, Wave, has_coroutine
 from asyncpipe.calls.runners import Runner
 from asyncpipe.core import machine
@@ -19,7 +20,7 @@ from asyncpipe.core.context import Context
 from asyncpipe.core.errors import Dropped
 from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.pace import MOST_BYTES, resize
-from asyncpipe.core.scope import Signal
+from asyncpipe.core.scope import Signal, cancellable
 from asyncpipe.elements.reuse import Guard
 from asyncpipe.tuning.controller import Tuner, Tuning, controller_for
 
@@ -122,6 +123,10 @@ class Dispatcher:
         return bool(self._waiting_count or self._running_count)
 
     @property
+    def has_idle_worker(self) -> bool:
+        return not self._waiting and len(self._running) < self._runner.limit
+
+    @property
     def held(self) -> int:
         return self._waiting_count + self._running_count + self._done_count
 
@@ -159,6 +164,13 @@ class Dispatcher:
             heapq.heappush(self._waiting, (start, items.copy()))
         self._waiting_count += len(items)
         self.dispatch()
+
+    async def call(self, item: Any) -> Any:
+        """One more call, outside the order, on the same workers. Raises what it raised."""
+        result = (await call_on(self._runner, self._fn, item, None, None)).results[0]
+        if type(result) is CoroutineType:
+            return await cancellable(awaited_inside(self.around, result))
+        return result
 
     def collect(self) -> list[Outcome]:
         done = self._done

@@ -12,8 +12,10 @@ from asyncpipe.calls.options import Calls
 from asyncpipe.calls.stream import call_each
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context
+from asyncpipe.core.errors import ArgumentTypeError
 from asyncpipe.core.node import Node
 from asyncpipe.core.traits import Needs
+from asyncpipe.elements.batched import Batched
 from asyncpipe.elements.columns import unwrapped
 
 
@@ -30,11 +32,17 @@ class Calling(Node):
     servable = True
     one_for_one = True  # Each element gives one, unless its call fails.
     calls: Calls
+    takes_batches = False  # It has the option batch_size.
     only_calls = True  # It does nothing but call the user's function.
 
     def __init__(self, source: Node, fn: Callable[..., Any], calls: Calls, **settings: Any) -> None:
         super().__init__(source, **settings)
-        self.fn, self.calls, self.content = fn, calls, (fn,)
+        if calls.batch_size and not self.takes_batches:
+            raise ArgumentTypeError(
+                f"batch_size is an option of map and filter, not of {self.kind}"
+            )
+        self.fn = Batched(fn) if calls.batch_size else fn
+        self.calls, self.content = calls, (fn,)
         self.is_async = is_async(unwrapped(fn))
         calls.check_fits(is_async=self.is_async, on_device=source.traits.device is not None)
         self.name = calls.name or f"{self.kind}({function_name(fn)})"

@@ -30,6 +30,7 @@ class CallOptions(TypedDict, total=False):
     rate: float | RateLimit | None
     on_error: OnError
     name: str | None
+    batch_size: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Calls:
     rate: RateLimit | None = None
     on_error: OnError = "raise"
     name: str | None = None
+    batch_size: int = 0  # If set, each call takes a list of up to this many elements.
     served: bool = False  # Set by the planner: each element has a ticket.
     tuning: Tuning = dataclasses.field(default_factory=Tuning, compare=False)
 
@@ -76,11 +78,17 @@ class Calls:
         timeout, rate, name = options.get("timeout"), options.get("rate"), options.get("name")
         if name is not None and not isinstance(name, str):
             raise ArgumentTypeError(f"name must be a string, not {name!r}")
+        buffer_size = checks.tunable("buffer_size", options.get("buffer_size", AUTOTUNE))
+        size = options.get("batch_size")
+        batch_size = 0 if size is None else checks.integer("batch_size", size)
+        if buffer_size is not None and buffer_size < batch_size:
+            raise ArgumentError("buffer_size counts elements, so it must be at least batch_size")
         return cls(
             executor=executor,
             concurrency=checks.tunable("concurrency", concurrency),
             ordered=checks.flag("ordered", options.get("ordered", True)),
-            buffer_size=checks.tunable("buffer_size", options.get("buffer_size", AUTOTUNE)),
+            buffer_size=buffer_size,
+            batch_size=batch_size,
             retries=checks.integer("retries", options.get("retries", 0), 0),
             retry_on=retry_on,
             timeout=None if timeout is None else checks.number("timeout", timeout),
@@ -102,7 +110,12 @@ class Calls:
     @property
     def works_ahead(self) -> bool:
         """Whether the user has asked for more than one element to be in hand."""
-        return self.concurrency != 1 or self.buffer_size is not None
+        return self.concurrency != 1 or self.buffer_size is not None or bool(self.batch_size)
+
+    @property
+    def isolates(self) -> bool:
+        """Whether each call is for one request, and sees its caller's context variables."""
+        return self.served and not self.batch_size
 
     @property
     def is_plain(self) -> bool:
@@ -114,7 +127,7 @@ class Calls:
     def stacks(self) -> bool:
         """Whether a batch that follows may use the memory in which the results arrive."""
         special = self.one_by_one or self.served or self.buffer_size is not None
-        return self.executor == "process" and not special
+        return self.executor == "process" and not (special or self.batch_size)
 
     def check_fits(self, *, is_async: bool, on_device: bool) -> None:
         if is_async and self.executor not in (None, "loop"):

@@ -35,7 +35,7 @@ class Outputs:
         self._context, self._function, self._calls = context, function, calls
         self._ledger, self._around = ledger, around
         self._tickets = ledger if isinstance(ledger, Tickets) else None
-        self._is_isolated = calls.served and not function.is_ours
+        self._is_isolated = calls.isolates and not function.is_ours
 
     def is_computed(self, span: Span) -> bool:
         assert self._function.fusion is not None

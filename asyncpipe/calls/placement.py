@@ -67,8 +67,9 @@ class Placement:
             if calls.retries:
                 fn = partial(self._attempts.blocking, fn, if_async)
         tuned = calls.tuning if calls.concurrency is None else None
+        buffer_size = calls.buffer_size and calls.buffer_size // (calls.batch_size or 1)
         dispatcher = Dispatcher(
-            self._context, runner, fn, buffer_size=calls.buffer_size, tuned=tuned, **options
+            self._context, runner, fn, buffer_size=buffer_size, tuned=tuned, **options
         )
         if if_async is not None:
             promote = partial(self._promoted, dispatcher, plain, if_async)

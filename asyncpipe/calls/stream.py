@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from asyncpipe.calls.around import around_calls
+from asyncpipe.calls.batches import Batches
 from asyncpipe.calls.dispatch import Dispatcher, Outcome
 from asyncpipe.calls.function import Function
 from asyncpipe.calls.fusion import Fusion, Step
@@ -46,6 +47,7 @@ class _Stream:
 
     _dispatcher: Dispatcher
     _placement: Placement
+    _batches: Batches | None = None
 
     def __init__(
         self, context: Context, source: Input, state: State, function: Function, calls: Calls
@@ -53,7 +55,7 @@ class _Stream:
         self._context, self._function, self._calls = context, function, calls
         self._around = around_calls(context, function.device)
         self._tickets = Tickets(context, source) if calls.served else None
-        self._isolates = calls.served and not function.is_ours
+        self._isolates = calls.isolates and not function.is_ours
         may_reuse = function.is_guarded and not (function.is_ours or function.is_filter)
         self._guard = None
         if may_reuse:
@@ -91,6 +93,8 @@ class _Stream:
             self._dispatcher.lent = 0
             self._dispatcher.dispatch()
         outcomes = await self._collect()
+        if self._batches is not None:
+            outcomes = await self._batches.of_elements(outcomes)
         return await self._outputs.of_outcomes(outcomes) if outcomes else None
 
     def _step(self, position: int) -> Step:
@@ -114,16 +118,21 @@ class _Stream:
             runner = placement.runner(is_async=function.is_async)
         if calls.ordered:
             runner.batch = function.batch_size
+        skips, size = calls.on_error != "raise", calls.batch_size
         self._dispatcher = placement.dispatcher(
             runner,
             partial(call_isolated, function.fn) if self._isolates else function.fn,
             may_be_async=not function.is_ours,
             ordered=calls.ordered and not calls.served,
-            tolerant=calls.served or calls.on_error != "raise",
-            keep_inputs=function.is_filter,
+            tolerant=calls.served or skips or bool(size),
+            keep_inputs=function.is_filter or bool(size),
             guard=self._guard,
         )
-        if self._tickets is not None:
+        if size:
+            self._batches = Batches(
+                context, self._dispatcher, size, skips=skips, served=calls.served
+            )
+        elif self._tickets is not None:
             self._dispatcher.wanted = self._tickets.are_wanted
         context.on_stop(self._halt_if_due)
         context.spawn(self._feed(first))
@@ -163,13 +172,15 @@ class _Stream:
                         continue
                     admitted += self._admit(span)
                     while admitted and span.stop >= ledger.checked_at:
-                        dispatcher.submit(*admitted.pop(0))
+                        (self._batches or dispatcher).submit(*admitted.pop(0))
                     del span
         except BaseException as error:
             self._error = error
             if is_our_cancel(error):
                 raise
         finally:
+            if self._batches is not None and not (self._error and is_our_cancel(self._error)):
+                self._batches.flush()
             self._is_fed = True
             dispatcher.supply.wake()
 
@@ -199,7 +210,7 @@ class _Stream:
                 return []
             self._is_asked = True
             dispatcher.room.wake()
-            await dispatcher.supply.wait()
+            await dispatcher.supply.wait(self._batches.flush_if_due() if self._batches else None)
         self._is_asked = False
         if self._guard is not None:
             await self._settle(self._guard, outcomes)

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from asyncpipe.core.blocks import Block, Columnar, Path, Stacking
 from asyncpipe.core.memory import weigh_all
@@ -160,9 +161,7 @@ def has_windows(block: Block) -> bool:
 
 def windows(block: Block, starts: range, reach: int, stride: int) -> Block:
     """`[rows[start : start + reach : stride] for start in starts]`, as a view of the block."""
-    view = np.lib.stride_tricks.sliding_window_view(
-        block.array, reach, axis=0, writeable=block.array.flags.writeable
-    )
+    view = sliding_window_view(block.array, reach, axis=0, writeable=block.array.flags.writeable)
     array = np.moveaxis(view[starts.start : starts.stop : starts.step, ..., ::stride], -1, 1)
     return Values(array) if type(block) is Values else Windows(array)
 

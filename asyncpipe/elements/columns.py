@@ -66,9 +66,12 @@ def unwrapped(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 class Unpacking(Adapter):
     def __call__(self, element: Any, *more: Any) -> Any:
-        if not isinstance(element, tuple | list):
+        return self.__wrapped__(*self.arguments(element), *more)
+
+    def arguments(self, element: Any) -> Any:
+        if not isinstance(element, (tuple, list)):
             raise ElementError(f"unpack=True needs tuples, and this is a {type(element).__name__}")
-        return self.__wrapped__(*element, *more)
+        return element
 
 
 class OnColumns(Adapter):

@@ -103,7 +103,7 @@ class Padding(NamedTuple):
 
     def _shape(self, arrays: list[Any], path: Path) -> list[int]:
         shapes = {array.shape for array in arrays} - {(0,)} or {(0,)}
-        if len(set(map(len, shapes))) > 1:
+        if len(set(map(len, shapes))) > 1 or () in shapes:
             raise mismatch(path, f"the shapes {some_of(shapes)} have different numbers of axes")
         longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
         fixed = _option(self.shapes, path, None, shape=True)

@@ -14,7 +14,7 @@ import numpy as np
 Copies = dict[int, Any]  # By the id of the original.
 
 SCALARS = (int, float, str, bytes)  # The commonest results, which need no closer look.
-_IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None), range, frozenset})
+IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None), range, frozenset})
 _CONTAINERS = (dict, list, deque)
 _FLAT = (bytearray, array, set)
 _STREAMS = (BytesIO, StringIO)
@@ -34,6 +34,12 @@ def is_tensor(value: Any) -> bool:
 
 def is_array(value: Any) -> bool:
     return type(value) in (np.ndarray, np.void, bytearray, memoryview) or is_tensor(value)
+
+
+def is_view(value: Any) -> bool:
+    if is_tensor(value):
+        return bool(value.untyped_storage().nbytes() > value.nbytes)
+    return type(value) is np.ndarray and value.base is not None
 
 
 def is_xml(value: Any) -> bool:
@@ -56,7 +62,7 @@ def can_copy(value: Any) -> bool:
 
 
 def is_fixed(value: Any) -> bool:
-    if type(value) in _IMMUTABLE or isinstance(value, type):
+    if type(value) in IMMUTABLE or isinstance(value, type):
         return True
     if isinstance(value, np.ndarray | np.generic):  # Writes to a map are meant to reach its file.
         while type(value) in (np.ndarray, np.void):
@@ -105,7 +111,7 @@ def parts_of(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
     seen: set[int] = set()
     level = [value]
     for _ in range(depth + 1):
-        parts = {id(part): part for part in level if type(part) not in _IMMUTABLE}
+        parts = {id(part): part for part in level if type(part) not in IMMUTABLE}
         level = []
         for key, part in parts.items():
             if key not in seen and len(seen) < _MOST_PARTS:
@@ -163,7 +169,7 @@ def borrowed_parts(box: list[Any], known: int = 0, depth: int = _DEEPEST) -> lis
     """The parts of what is in `box` that someone else can still change."""
     found = []
     for index in range(len(box)):
-        if type(box[index]) in _IMMUTABLE or is_fixed(box[index]):
+        if type(box[index]) in IMMUTABLE or is_fixed(box[index]):
             continue
         is_shared = is_borrowed(box, index, known)
         if is_shared and not isinstance(box[index], tuple):
@@ -179,7 +185,7 @@ def borrowed_parts(box: list[Any], known: int = 0, depth: int = _DEEPEST) -> lis
 
 def snapshot(value: Any, copies: Copies, depth: int = _DEEPEST) -> Any:
     """A copy of all the plain data in a value. Other objects in it stay as they are."""
-    if type(value) in _IMMUTABLE or id(value) in copies:
+    if type(value) in IMMUTABLE or id(value) in copies:
         return copies.get(id(value), value)
     if not depth or is_fixed(value):
         return value
@@ -190,7 +196,7 @@ def snapshot(value: Any, copies: Copies, depth: int = _DEEPEST) -> Any:
     twin = copies[id(value)] = _shallow_copy(value)
     if isinstance(twin, _CONTAINERS):
         parts = twin.values() if isinstance(twin, dict) else twin
-        if not _IMMUTABLE.issuperset(map(type, parts)):
+        if not IMMUTABLE.issuperset(map(type, parts)):
             for key, part in list(twin.items() if isinstance(twin, dict) else enumerate(twin)):
                 twin[key] = snapshot(part, copies, depth - 1)
     return twin
@@ -219,7 +225,7 @@ def with_copies(value: Any, copies: Copies) -> Any:
 
 
 def _replaced(value: Any, done: Copies, depth: int) -> Any:
-    if id(value) in done or not depth or type(value) in _IMMUTABLE:
+    if id(value) in done or not depth or type(value) in IMMUTABLE:
         return done.get(id(value), value)
     done[id(value)] = value  # Parts may refer to each other.
     done[id(value)] = _rebuilt(value, done, depth)
@@ -272,4 +278,4 @@ def is_unchanged(
         return bool(value.getvalue() == twin.getvalue())
     if type(value) in (np.ndarray, np.void, memoryview) or _is_image(value):
         return bool(value.tobytes() == twin.tobytes())
-    return (type(value) in _FLAT or type(value) in _IMMUTABLE) and bool(value == twin)
+    return (type(value) in _FLAT or type(value) in IMMUTABLE) and bool(value == twin)

@@ -7,6 +7,7 @@ from asyncpipe.core.context import Context
 
 class Filter(Calling):
     kind = "filter"
+    takes_batches = True
     one_for_one = False  # So its length is unknown.
 
     def run(self, context: Context, state: State) -> Stream:

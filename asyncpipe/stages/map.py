@@ -8,6 +8,7 @@ from asyncpipe.core.traits import Needs
 
 class Map(Calling):
     kind = "map"
+    takes_batches = True
 
     def run(self, context: Context, state: State) -> Stream:
         return self.call_each(context, state, self.fn)

@@ -77,7 +77,8 @@ def random_example(rng):
 def in_bulk(payloads, features):
     stops = np.cumsum([len(payload) for payload in payloads])
     starts = np.concatenate(([0], stops[:-1]))
-    return example_bulk.parse(b"".join(payloads), starts, stops, check_features(features))
+    block = example_bulk.parse(b"".join(payloads), starts, stops, check_features(features))
+    return block and block.rows()
 
 
 @pytest.mark.parametrize("seed", range(3))
