@@ -120,7 +120,7 @@ class Loader(torch.utils.data.IterableDataset[Any]):
         if torch.utils.data.get_worker_info() is not None:
             raise PipelineError(
                 "each DataLoader worker would deliver every sample of this Loader. Iterate the "
-                "Loader itself, and give its slow maps executor='process'"
+                "Loader itself, and end its pipeline in prefetch(executor='process')"
             )
         ballot = _Ballot(self._group) if self._stops_together() else None
         start, self._start = self._start, {}

@@ -39,7 +39,8 @@ DIGITS = Task((32, 32), (0.7, 1), False, 10, (16, 32), 32)
 def decode_batches(samples, task, training):
     """One stage for the whole recipe. With a GPU, the JPEGs are decoded there."""
     augment = {"crop": "random", "scale": task.scale, "flip": task.flip, "brightness": 0.2}
-    return samples.batch(task.batch).decode_images(
+    batches = samples.batch(task.batch).prefetch(executor="process")  # Reads the files in a worker.
+    return batches.decode_images(
         task.size,
         input_col=0,
         **(augment if training else {"crop": "center", "fraction": 0.875}),
@@ -53,12 +54,12 @@ def decode_batches(samples, task, training):
 
 
 def decode_each(samples, task, training):
-    """Plain functions on threads, where any step of your own fits in between."""
+    """Plain functions on a worker's threads, where any step of your own fits in between."""
     prepare = partial(prepare_image, task=task, training=training)
     return (
         samples.random_map(prepare, input_col=0, executor="thread", seed=0, on_error="skip")
         .batch(task.batch)
-        .prefetch(device="auto", framework="torch")
+        .prefetch(executor="process", device="auto", framework="torch")
     )
 
 

@@ -42,7 +42,7 @@ def token_batches(storage: ap.Storage) -> ap.Pipeline:
         .map(tokenize)
         .pack(1024, eos=EOS)
         .batch(8)
-        .prefetch()
+        .prefetch(executor="process")
     )
 
 

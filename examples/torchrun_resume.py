@@ -60,7 +60,8 @@ def train(folder, kill_at):
         .interleave(ap.read_jsonl, cycle_length=2)
         .shuffle(64, seed=0)
         .random_map(jitter, seed=0)
-        .batch(16),
+        .batch(16)
+        .prefetch(executor="process"),
         uneven="stop",
     )
     validation = Loader(

@@ -45,7 +45,7 @@ def training_batches(shards, executor):
         .shuffle(1000, seed=0)
         .map(decode, executor=executor)
         .batch(32)
-        .prefetch(device="auto")
+        .prefetch(executor="process", device="auto")  # The stages above run in a worker.
     )
 
 
