@@ -6,6 +6,9 @@ A `why_not` names the stage that stands in the way and the way out, or else is e
 from concurrent.futures import Executor
 
 from asyncpipe.core.node import Node
+from asyncpipe.stages.batch import Batch
+from asyncpipe.stages.concatenate import Concatenate
+from asyncpipe.stages.repeat import Repeat
 
 
 def would_move(root: Node) -> bool:
@@ -38,7 +41,8 @@ def why_not_movable(source: Node) -> str:
     return ""
 
 
-def why_not_split(node: Node) -> str:
+def why_not_split(node: Node, turn: int = 1) -> str:
+    """`turn` is how many of the node's outputs in a row are sure to be one worker's."""
     if node.indexed:
         return ""
     if not node.inputs:
@@ -46,12 +50,25 @@ def why_not_split(node: Node) -> str:
             f"{node.name}, which is no indexed source (a range, a sequence, arrays or a file "
             "list). Leave concurrency out, and give the slow maps executor='process' as well"
         )
-    reasons = list(filter(None, map(why_not_split, node.inputs)))
-    if reasons or node.splits:
-        return reasons[0] if reasons else ""
-    return (
-        f"{node.name}. Workers take turns, so after the indexed source there can be only batches "
-        "of a fixed size without a timeout, repeat, concatenate, enumerate, and maps that keep "
-        "their order, skip no errors and have no rate. Put that stage after the prefetch, or leave "
-        "concurrency out"
-    )
+    for source in node.inputs:
+        if reason := why_not_split(source, _turn_of_input(node, turn)):
+            return reason
+    if not node.splits:
+        return (
+            f"{node.name}. Workers take turns, so after the indexed source there can be only "
+            "batches of a fixed size without a timeout, repeat, concatenate, enumerate, and maps "
+            "that keep their order, skip no errors and have no rate. Put that stage after the "
+            "prefetch, or leave concurrency out"
+        )
+    if node.calls is not None and turn % (node.calls.batch_size or 1):
+        return (
+            f"{node.name}, whose function would get other lists. Give it a batch_size that divides "
+            "the size of the batch after it, with no repeat or concatenate in between"
+        )
+    return ""
+
+
+def _turn_of_input(node: Node, turn: int) -> int:
+    if isinstance(node, Repeat | Concatenate):  # An input may begin in the middle of a turn.
+        return 1
+    return turn * node.size if isinstance(node, Batch) else turn

@@ -136,6 +136,11 @@ def test_each_worker_calls_only_for_its_own_batches(tmp_path):
     assert pids == [*pids[:3] * 4, pids[0]] and len({*pids, os.getpid()}) == 4
 
 
+def test_a_function_of_lists_gets_the_same_lists():
+    pipe = ap.range(50).map(lambda xs: [sum(xs)] * len(xs), batch_size=3).batch(6)
+    assert trace(moved(pipe, 2), epoch=0) == trace(pipe, epoch=0)
+
+
 def test_a_checkpoint_moves_to_other_ranks_batch_sizes_and_workers():
     def job(ranks, rank, size):
         pipe = ap.range(100).shuffle(seed=0).shard(ranks, rank)
@@ -373,6 +378,7 @@ def test_a_dropped_run_hands_its_workers_back_or_ends_them(monkeypatch):
         (lambda: moved(ap.range(3).filter(bool).batch(2), 2), r"cannot split filter\(bool\)"),
         (lambda: moved(ap.range(3).map(str, on_error="skip"), 2), r"cannot split map\(str\)"),
         (lambda: moved(ap.range(3).map(str, rate=5), 2), r"cannot split map\(str\)"),
+        (lambda: moved(ap.range(3).map(list, batch_size=2).batch(3), 2), "other lists"),
         (lambda: moved(ap.range(3).shuffle(2), 2), "cannot split shuffle"),
         (lambda: moved(ap.range(3).batch(2, timeout=1), 2), "cannot split batch"),
         (lambda: moved(ap.from_iterable(list), 2), "no indexed source"),
