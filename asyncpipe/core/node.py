@@ -155,6 +155,10 @@ def cannot_replay(stage: str, reason: str) -> str:
     return f"{stage} resumes by reading its input again, but {reason}"
 
 
+def seeds_of(node: Node) -> list[Seed]:
+    return list(dict.fromkeys(each.seed for each in node.walk() if each.seed is not None))
+
+
 def require_resumable(unresumable: str) -> None:
     if unresumable:
         raise StateError(f"this pipeline cannot be resumed: {unresumable}")

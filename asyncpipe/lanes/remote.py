@@ -28,6 +28,10 @@ from asyncpipe.lanes.remote_reports import Absorber, Report
 from asyncpipe.lanes.remote_worker import CLOSE, MESSAGES_AHEAD, STOP, Order, Shipped, serve
 
 MOST_ELEMENTS = 2048  # In a message, since unpickling it holds the parent's GIL.
+_READS_AGAIN = (
+    ", which reads an iterable again from its start. Unless that gives the same elements in the "
+    "same order, some are lost or doubled"
+)
 
 logger = logging.getLogger("asyncpipe")
 
@@ -75,7 +79,7 @@ class Link:
         self._position: Callable[[], State] = lambda: state
         self._received = 0
         self._deaths = 0  # Since the last chunk.
-        self._singly = False
+        self._singly = self._may_be_live = False
         self._stop = partial(self._tell, STOP)
         context.stop.listeners.add(self._stop)
         threads.start(self._converse)
@@ -186,7 +190,8 @@ class Link:
             raise fault from refusal
         self.was_replaced = self._received > 0
         if self._deaths:
-            logger.warning("%s; it goes on from its last element on another", fault)
+            caveat = _READS_AGAIN if self._received and self._may_be_live else ""
+            logger.warning("%s; it goes on from its last element on another%s", fault, caveat)
         return order
 
     def _attempt(self, order: Order) -> WorkerError | None:
@@ -230,6 +235,7 @@ class Link:
             return
         self._position, self._deaths = partial(chunk.after, len(chunk.items) - 1), 0
         self._received += len(chunk.items)
+        self._may_be_live = report.traits.may_be_live
         split = report.split
         if split and split.worker + (self._received - 1) * split.workers >= split.last_turn:
             self._position = partial(refused, "its last batch was cut short", 0)

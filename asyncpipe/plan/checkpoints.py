@@ -13,7 +13,7 @@ from asyncpipe.core.chunk import After, State
 from asyncpipe.core.context import Lineage
 from asyncpipe.core.errors import StateError
 from asyncpipe.core.history import checksum, history_of
-from asyncpipe.core.node import Node, require_resumable
+from asyncpipe.core.node import Node, require_resumable, seeds_of
 from asyncpipe.core.randomness import Seed
 from asyncpipe.plan import epochs, resharding
 from asyncpipe.plan.resharding import Saved
@@ -61,7 +61,7 @@ def begin(node: Node, epoch: int | None, state: Any) -> list[Pass]:
     """Count a pass. There are several if only the lanes can tell which state is this rank's."""
     candidates = [] if state is None else _fitting(node, state)
     lineage = epochs.count_pass(node, epoch, candidates[0] if candidates else None)
-    seeds = {seed: seed.value for seed in epochs.seeds_of(node)}
+    seeds = {seed: seed.value for seed in seeds_of(node)}
     drawn = [seed for seed in seeds if seed.drawn]
     if any(len(saved["seeds"]) != len(drawn) for saved in candidates):
         raise StateError(f"the state is from a pipeline with other random stages. {_WAY_OUT}")

@@ -5,16 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncpipe.core.context import Lineage
-from asyncpipe.core.node import Node
-from asyncpipe.core.randomness import Seed
+from asyncpipe.core.node import Node, seeds_of
 from asyncpipe.core.ranks import check_agreement
 from asyncpipe.core.stopping import Status
 
 _counting = threading.Lock()
-
-
-def seeds_of(node: Node) -> list[Seed]:
-    return list(dict.fromkeys(each.seed for each in node.walk() if each.seed is not None))
 
 
 def count_pass(node: Node, epoch: int | None, saved: Mapping[str, Any] | None) -> Lineage:

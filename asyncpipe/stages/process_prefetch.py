@@ -9,7 +9,7 @@ from asyncpipe.calls.processes.shipment import Shipper
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError
-from asyncpipe.core.node import Node
+from asyncpipe.core.node import Node, seeds_of
 from asyncpipe.core.split import Split
 from asyncpipe.core.traits import Needs
 from asyncpipe.lanes.remote import MOST_ELEMENTS, Link, Work
@@ -99,10 +99,9 @@ class _Shipping:
     """The stages as they go to the workers, pickled once for all rounds of a repeat."""
 
     def __init__(self, source: Node, owner: Tuning) -> None:
-        nodes = list(source.walk())
-        seeds = tuple(dict.fromkeys(node.seed for node in nodes if node.seed is not None))
+        seeds = tuple(seeds_of(source))
         self.shipped = Shipped(partial(_open, source), seeds)
-        counters = {*seeds, *(node.passes for node in nodes)}
+        counters = {*seeds, *(node.passes for node in source.walk())}
         self.shipper = Shipper(owner, "the pipeline before prefetch", counters)
 
     def close(self) -> None:

@@ -336,6 +336,17 @@ def test_the_worker_waits_for_the_consumer(tmp_path):
         assert len(list(tmp_path.iterdir())) < 16
 
 
+def test_a_generator_is_read_again_after_a_death_with_a_warning(tmp_path, caplog):
+    def numbers():
+        for number in range(3000):
+            if number == 2500 and first_time(tmp_path / "killed"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield number
+
+    assert list(moved(ap.from_iterable(numbers), 1, 64)) == list(range(3000))
+    assert "reads an iterable again from its start" in caplog.text
+
+
 def test_a_death_raises_where_no_state_is_exact():
     pipe = moved(ap.from_iterable(set(range(10**5))).map(lambda _: os.getpid()))
     with pipe.iterate() as run, pytest.raises(WorkerError, match="killed its worker") as caught:
