@@ -90,7 +90,7 @@ class Dispatcher:
         self._first_limit = self._learned.concurrency or (tuned.learned if tuned else 0)
         self.is_halted = False
         self._placement = ""
-        self._buffer_size = buffer_size
+        self.buffer_size = buffer_size
         self._ordered, self._tolerant, self._keep_inputs = ordered, tolerant, keep_inputs
         self._meter = context.meter
         self._hold = context.hold()
@@ -137,9 +137,9 @@ class Dispatcher:
         self._aligned = 1 < runner.batch <= PATIENCE * self._fitting and weight > _WORTH_ALIGNING
         self._budget = runner.job_seconds * (PATIENCE if self._aligned else self._stretch)
         size = min(self._fitting, runner.largest_job, MOST_BYTES // (weight + 1))
-        if self._buffer_size is not None:
-            self.job_size = min(size, self._buffer_size // (2 * runner.limit)) or 1
-            self._window = self._buffer_size - self.lent
+        if self.buffer_size is not None:
+            self.job_size = min(size, self.buffer_size // (2 * runner.limit)) or 1
+            self._window = self.buffer_size - self.lent
             return
         self.job_size = size = runner.batch if self._aligned else size or 1
         jobs = runner.limit * self._jobs_a_worker

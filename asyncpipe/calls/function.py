@@ -20,5 +20,6 @@ class Function(NamedTuple):
     bare: bool = False  # The state is upstream's alone.
     runner: Callable[[], Runner] | None = None  # In place of the one that the options ask for.
     device: Any = None  # Where the elements are.
+    ahead: Callable[[], int] | None = None  # Gives a new `buffer_size` after each delivery.
     batch_size: int = 0  # Of the next stage, if that can use results that lie side by side.
     fusion: tuple[object, int] | None = None

@@ -91,6 +91,8 @@ class _Stream:
             self._start(first)
         elif self._calls.buffer_size is not None:  # The last delivery has been taken.
             self._dispatcher.lent = 0
+            if self._function.ahead is not None:
+                self._dispatcher.buffer_size = self._function.ahead()
             self._dispatcher.dispatch()
         outcomes = await self._collect()
         if self._batches is not None:

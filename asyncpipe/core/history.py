@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from asyncpipe.core.chunk import After, State, refused
+from asyncpipe.core.chunk import After, State, constant, refused
 from asyncpipe.core.errors import StateError
 from asyncpipe.core.locations import identity, shown
 
@@ -31,12 +31,12 @@ class History(NamedTuple):
         term = zlib.crc32((identity + version).encode()) + 1
         return cls(term, term * int(identity, 16) % _PRIME)
 
-    def plus(self, other: Sequence[int], sign: int = 1) -> History:
+    def plus(self, other: Sequence[int], times: int = 1) -> History:
         return History(
-            (self[0] + sign * other[0]) % _PRIME,
-            (self[1] + sign * other[1]) % _PRIME,
-            (self[2] + sign * other[2]) % _PRIME,
-            (self[3] + sign * other[3]) % _PRIME,
+            (self[0] + times * other[0]) % _PRIME,
+            (self[1] + times * other[1]) % _PRIME,
+            (self[2] + times * other[2]) % _PRIME,
+            (self[3] + times * other[3]) % _PRIME,
         )
 
     def minus(self, other: History) -> History:
@@ -120,8 +120,13 @@ class Finished(NamedTuple):
             return self._replace(refusal=self.refusal or str(error))
         if last is None or isinstance(last, int):  # A plain iterable has nothing to remember.
             return self
-        ending = history_of(last).plus(History(endings=checksum(last)))
-        return self._replace(history=self.history.plus(ending))
+        return self.plus(history_of(last).plus(History(endings=checksum(last))))
+
+    def plus(self, endings: Sequence[int], times: int = 1) -> Finished:
+        return Finished(self.history.plus(endings, times), self.refusal)
+
+    def noted(self, state: State) -> State:
+        return self.mark(partial(constant, state))(0)
 
     def mark(self, after: After) -> After:
         return partial(refused, self.refusal) if self.refusal else with_note(self.history, after)

@@ -10,7 +10,7 @@ from asyncpipe.core.history import Finished, without_note
 from asyncpipe.core.node import ENDLESS
 
 
-class _State(NamedTuple):
+class Succession(NamedTuple):
     number: int = 0
     upstream: State = None
 
@@ -20,7 +20,7 @@ async def one_after_another(
 ) -> Stream:
     """`count` inputs, each opened by its number. An endless succession ends at an empty one."""
     state, history = without_note(state)
-    (number, upstream), finished = _State(*state or ()), Finished(history)
+    (number, upstream), finished = Succession(*state or ()), Finished(history)
     while number < count:
         last: tuple[After, int] | None = None
         async for chunk in open_input(number, upstream):
@@ -36,4 +36,4 @@ async def one_after_another(
 
 
 def _state(number: int, after: After, index: int) -> State:
-    return _State(number, after(index))
+    return Succession(number, after(index))

@@ -14,6 +14,7 @@ from asyncpipe.core.node import Node
 from asyncpipe.core.replay import Replay, bookmark
 from asyncpipe.core.spans import Mark
 from asyncpipe.lanes.pool import Interleaving, LanePool, OpenLane
+from asyncpipe.lanes.short import ShortLanes, Timetable
 
 _ENOUGH_FOR_A_CHUNK = 4096
 _WHOLE = 1 << 62
@@ -73,6 +74,10 @@ class _Cycle:
         """The next elements, or None if that takes waiting or there are none."""
         slots, lanes = self._slots, self._lanes
         while True:
+            if self._used < self._block and (waiting := lanes.short_ones(slots)):
+                if (chunk := self._take_short(waiting)) is not None:
+                    return chunk
+                continue
             if self._used < self._block:
                 lane = slots[self._slot] = slots[self._slot] or lanes.admit()
                 if lane is not None:
@@ -88,7 +93,9 @@ class _Cycle:
 
     def step_any(self) -> Chunk | None:
         """All that the next lane with anything ready has."""
-        slots, idle = self._slots, 0
+        slots, idle, self._used = self._slots, 0, 0
+        if (waiting := self._lanes.short_ones(slots)) and (chunk := self._take_short(waiting)):
+            return chunk
         while idle < len(slots):
             index = self._slot = (self._slot + 1) % len(slots)
             # The input's error waits until the open lanes are done.
@@ -128,6 +135,26 @@ class _Cycle:
         last, self._used = divmod(end - 1, block)
         self._slot, self._used = order[last % len(order)], self._used + 1
         return Chunk(_weave(parts, block, used), after)
+
+    def _take_short(self, waiting: ShortLanes) -> Chunk | None:
+        """All the turns up to the one that needs a lane after these."""
+        slots, lanes, first = self._slots, self._lanes, self._slot
+        in_turn = slots[first:] + slots[:first]
+        begun = [lane for lane in in_turn if lane]
+        rests = [lane.items[lane.offset :] for lane in begun]
+        described = [lanes.as_begun(lane) if lane else None for lane in in_turn]
+        table = Timetable(described, waiting, self._block, self._used)
+        items = table.merge(rests + waiting.items[waiting.admitted :])
+        after = partial(_short_state, table, first, len(slots), lanes.newest, lanes.finished)
+        slots[:] = [None] * len(slots)
+        for number, slot, given in table.open_at(table.horizon, 0):
+            is_new = number >= len(begun)
+            lane = lanes.open_short(number - len(begun)) if is_new else begun[number]
+            lane.take(given)
+            slots[(first + slot) % len(slots)] = lane
+        lanes.pass_short(waiting, set(begun).difference(slots), table.ended_before(table.horizon))
+        self._slot, self._used = (first + table.horizon) % len(slots), 0
+        return Chunk(items, after) if len(items) else None
 
     def _after(self, order: list[int], block: int, used: int) -> After:
         lanes = [(lane.mark, lane.at, lane.offset) if lane else None for lane in self._slots]
@@ -182,3 +209,18 @@ def _state(
     oldest = min((lane[0] for lane in lanes if lane), key=lambda mark: mark.position)
     turn, within = divmod(used + index, block)
     return _State(bookmark(oldest, newest), slots, order[turn % len(order)], within + 1)
+
+
+def _short_state(
+    table: Timetable, first: int, cycle: int, newest: Mark, finished: Finished, index: int
+) -> State:
+    turn, used = table.time_of(index)
+    slots: list[Any] = [None] * cycle
+    marks = []
+    for lane, slot, given in table.open_at(turn, used):
+        mark, state = table.place(lane, given)
+        slots[(first + slot) % cycle] = [mark.position, state]
+        marks.append(mark)
+    held = bookmark(min(marks, key=lambda mark: mark.position), table.newest(turn) or newest)
+    state = _State(held, slots, (first + turn) % cycle, used)
+    return finished.plus(table.ended_before(turn)).noted(state)

@@ -56,7 +56,7 @@ class Positions:
 
     def _marked(self, lane: int, after: After | None, index: int) -> State:
         state = FlatState(around(self.at, self.first + lane), after(index) if after else index + 1)
-        return self._finished[bisect_right(self._changes, lane) - 1].mark(lambda _: state)(0)
+        return self._finished[bisect_right(self._changes, lane) - 1].noted(state)
 
 
 class Expansion:

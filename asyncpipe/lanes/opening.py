@@ -14,7 +14,6 @@ from asyncpipe.calls.iterators import too_short
 from asyncpipe.core.chunk import After, Chunk, State, Stream, counted, join, refused
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ElementError, StateError
-from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.meter import LANE
 from asyncpipe.core.node import MOST_DEPTH, Node, Plan
 from asyncpipe.core.randomness import Seed, derive
@@ -24,8 +23,6 @@ from asyncpipe.core.traits import Needs, Traits
 from asyncpipe.core.tree import table_problem
 
 _LONGEST_AT_ONCE = 1 << 16
-_BYTES_IN_ONE_GO = 2 << 20
-_SECONDS_IN_ONE_GO = 0.02
 
 
 class _PipelineState(NamedTuple):
@@ -182,18 +179,6 @@ def read_if_small(result: Any, context: Context) -> Any:
                 chunk = Chunk(items, partial(_state, _hash_of_stages(node), after))
                 return Whole(node.name, node.kind, chunk, perf_counter() - began)
     return result
-
-
-def read_small_lanes(results: list[Any], context: Context) -> list[Any]:
-    """On a thread. If the disk is slow, the rest are left to be opened concurrently."""
-    lanes, room = results.copy(), min(_BYTES_IN_ONE_GO, context.shared.budget.limit // 16)
-    deadline = perf_counter() + _SECONDS_IN_ONE_GO
-    for index, result in enumerate(results):
-        lane = lanes[index] = read_if_small(result, context)
-        room -= weigh_all(lane.chunk.items) if type(lane) is Whole else 0
-        if room < 0 or perf_counter() > deadline:
-            break
-    return lanes
 
 
 def _hash_of_stages(node: Node) -> int:

@@ -12,18 +12,19 @@ from asyncpipe.core.chunk import State
 from asyncpipe.core.context import Context
 from asyncpipe.core.cursor import Cursor
 from asyncpipe.core.faults import locate
-from asyncpipe.core.history import Finished
+from asyncpipe.core.history import Finished, History
 from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.node import Node
 from asyncpipe.core.pace import MOST_BYTES
 from asyncpipe.core.replay import Replay
 from asyncpipe.core.scope import Signal, is_our_cancel
-from asyncpipe.core.spans import Mark
+from asyncpipe.core.spans import Mark, Span
 from asyncpipe.core.stopping import Stopped
 from asyncpipe.core.threads import off_loop
 from asyncpipe.core.traits import Needs
 from asyncpipe.lanes import opening
-from asyncpipe.lanes.opening import Whole, is_in_memory, read_small_lanes, rest_of
+from asyncpipe.lanes.opening import is_in_memory, rest_of
+from asyncpipe.lanes.short import Begun, ShortLanes, short_lists, small_files
 from asyncpipe.tuning.controller import Controller, Tuner, Tuning
 
 CALLS_AHEAD = 64  # The function may open a file, so it runs only this far ahead.
@@ -31,6 +32,22 @@ _MOST_AHEAD = 256
 _LONG_LANES_AHEAD = 8
 _LONG_LANE_BYTES = 16 << 20
 _STARVED = 0.1
+_MOST_CALLS_AHEAD = 512
+_FEW = 16  # Fewer short lanes are quicker to take one by one.
+_LONGEST_BEGUN = 4096
+_SLOW_DISK_SECONDS = 0.001  # For one small file.
+
+
+class Ahead:
+    """How many calls of the function may be made early: more while it gives short lanes."""
+
+    calls = CALLS_AHEAD
+
+    def __call__(self) -> int:
+        return self.calls
+
+    def note(self, short: int) -> None:
+        self.calls = min(self.calls + short, _MOST_CALLS_AHEAD) if short else CALLS_AHEAD
 
 
 class Interleaving(NamedTuple):
@@ -71,7 +88,10 @@ class LanePool:
         self._slots: list[OpenLane | None] = [None] * len(slots)
         self._is_restored = replay.newest == replay.oldest
         self.newest = replay.origin
-        self.upcoming: deque[OpenLane] = deque()
+        self.upcoming: deque[OpenLane | ShortLanes] = deque()
+        self._ahead = context.learned(Ahead)
+        self._short_waiting = self._short_bytes = 0  # How many are upcoming, and the size of one.
+        self._slow_until = 0  # Small files before this position are opened concurrently.
         self.exhausted = False
         self._error: BaseException | None = None
         self._open: set[OpenLane] = set()
@@ -115,7 +135,11 @@ class LanePool:
     def admit(self) -> OpenLane | None:
         """The next lane, if it is open yet. The input's error is raised in its place."""
         if self.upcoming:
-            lane = self.upcoming.popleft()
+            if isinstance(lane := self.upcoming[0], ShortLanes):
+                waiting, lane = lane, self.open_short(0)
+                self._admit_short(waiting, 1)
+                return lane
+            self.upcoming.popleft()
             lane.early_enough = lane.buffer is not None and lane.buffer.was_full
             self.newest = Mark(lane.mark.position + 1, lane.mark.at)
             return lane
@@ -124,6 +148,43 @@ class LanePool:
         if self._error is not None:
             raise self._error
         return None
+
+    def short_ones(self, slots: list[OpenLane | None]) -> ShortLanes | None:
+        """The lanes that are next, if they can be merged with the open ones in one go."""
+        waiting = self.upcoming[0] if self.upcoming else None
+        if not isinstance(waiting, ShortLanes) or len(waiting) < _FEW:
+            return None
+        is_long = (lane.buffer or lane.available > _LONGEST_BEGUN for lane in slots if lane)
+        return None if any(is_long) else waiting
+
+    def as_begun(self, lane: OpenLane) -> Begun:
+        ending = Finished()
+        if self._context.lineage.replayed:
+            ending = ending.including(lane.at, lane.offset + lane.available)
+        return Begun(lane.mark, lane.at, lane.offset, lane.available, ending.history)
+
+    def open_short(self, number: int) -> OpenLane:
+        """One of the short lanes that are next."""
+        waiting = self.upcoming[0]
+        assert isinstance(waiting, ShortLanes)
+        mark, chunk = waiting.lane(waiting.admitted + number)
+        self._open.add(lane := OpenLane(mark, None))
+        lane.load(chunk)
+        return lane
+
+    def pass_short(self, waiting: ShortLanes, closed: set[OpenLane], endings: History) -> None:
+        """They have all been merged. `endings` are of all the lanes that ended meanwhile."""
+        self._open -= closed
+        self.finished = self.finished.plus(endings)
+        self._admit_short(waiting, len(waiting))
+        self._closed_one.wake()
+
+    def _admit_short(self, waiting: ShortLanes, count: int) -> None:
+        waiting.admitted += count
+        self._short_waiting -= count
+        self.newest = Mark(waiting.first.position + waiting.admitted, waiting.first.at)
+        if not waiting:
+            self.upcoming.popleft()
 
     def refill(self, lane: OpenLane) -> bool | None:
         """Whether an empty lane has more; None if that is not known yet."""
@@ -153,33 +214,16 @@ class LanePool:
         return False
 
     async def _open_lanes(self) -> None:
-        newest, status = self._replay.newest, self._context.status
         try:
             async with aclosing(self._replay.spans) as spans:
                 async for span in spans:
-                    results, stop = span.rows, opening.lane_stop(self._context)
-                    if span.start >= newest and opening.can_read_whole(results[0]):
-                        stop.check()
-                        results = await off_loop(read_small_lanes, results, self._context)
-                    # Small lists cost nothing to have open, and spare the stage a wait for each.
-                    lists = min(CALLS_AHEAD, MOST_BYTES * len(results) // weigh_all(results))
-                    if status.input_may_be_live:  # A message that is taken early may be lost.
-                        lists = 0
-                    for position, result in enumerate(results, span.start):
-                        mark = Mark(position, span.at)
-                        if position < newest:
-                            if position in self._saved:
-                                index, state = self._saved[position]
-                                self._slots[index] = self._start(mark, result, state)
-                            self.newest = Mark(position + 1, span.at)
-                            self._is_restored = position + 1 == newest
-                        else:
-                            read = type(result) is Whole or is_in_memory(result)
-                            while len(self._open) >= self._capacity + (lists if read else 0):
-                                await self._closed_one.wait()
-                            stop.check()
-                            self.upcoming.append(self._start(mark, result, None))
+                    results, done = span.rows, self._restore(span)
+                    while done < len(results):
+                        done += await self._open_some(
+                            Mark(span.start + done, span.at), results, done
+                        )
                         self._arrived.wake()
+                    del span, results
         except BaseException as error:
             self._error = error
             if is_our_cancel(error):
@@ -188,11 +232,57 @@ class LanePool:
             self.exhausted = True
             self._arrived.wake()
 
+    def _restore(self, span: Span) -> int:
+        """Opens the lanes that the saved run had open. Gives how many it had dealt with."""
+        stop = min(span.stop, self._replay.newest)
+        if stop <= span.start:
+            return 0
+        for position, (index, state) in sorted(self._saved.items()):
+            if span.start <= position < stop:
+                result = span.rows[position - span.start]
+                self._slots[index] = self._start(Mark(position, span.at), result, state)
+        self.newest, self._is_restored = Mark(stop, span.at), stop == self._replay.newest
+        self._arrived.wake()
+        return stop - span.start
+
+    async def _open_some(self, mark: Mark, results: list[Any], start: int) -> int:
+        """The lane of `results[start]` and, if it is short, those like it that follow."""
+        context, first = self._context, results[start]
+        may_be_whole = mark.position >= self._slow_until and opening.can_read_whole(first)
+        if is_listed := is_in_memory(first):
+            self._short_bytes = weigh_all(results) // len(results)
+        room = await self._room(is_short=is_listed or may_be_whole)
+        lanes = None
+        if is_listed:
+            lanes = short_lists(mark, results[start : start + room])
+        elif may_be_whole:
+            began = perf_counter()
+            lanes = await off_loop(small_files, mark, results[start : start + room], context)
+            if perf_counter() - began > _SLOW_DISK_SECONDS * (_FEW + len(lanes)):
+                self._slow_until = mark.position + len(results) - start
+            if lanes:
+                self._short_bytes = sum(map(weigh_all, lanes.items[:1] + lanes.items[-1:])) // 2
+            else:
+                await self._room(is_short=False)
+        self._ahead.note(len(lanes or ()))
+        self._short_waiting += len(lanes or ())
+        self.upcoming.append(lanes or self._start(mark, first, None))
+        return len(lanes or ()) or 1
+
+    async def _room(self, *, is_short: bool) -> int:
+        """Waits until more lanes may be opened, and says how many."""
+        context, extra = self._context, 0
+        # Short lanes cost little to have open. But a message that is taken early may be lost.
+        if is_short and not context.status.input_may_be_live:
+            extra = min(self._ahead.calls, MOST_BYTES // (self._short_bytes + 1))
+        while (room := self._capacity + extra - len(self._open) - self._short_waiting) <= 0:
+            await self._closed_one.wait()
+        opening.lane_stop(context).check()
+        return room
+
     def _start(self, mark: Mark, result: Any, state: State) -> OpenLane:
         lane = OpenLane(mark, state)
-        if type(result) is Whole:
-            lane.load(result.opened(self._context))
-        elif is_in_memory(result):
+        if is_in_memory(result):
             lane.load(rest_of(result, state))
         else:
             context = opening.lane_context(self._context, self._node, mark.position)

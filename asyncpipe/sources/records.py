@@ -19,7 +19,7 @@ from asyncpipe.core.locations import identity, shown
 from asyncpipe.core.node import Node, Plan
 from asyncpipe.lanes.cycle import interleave
 from asyncpipe.lanes.opening import declare_lanes
-from asyncpipe.lanes.pool import CALLS_AHEAD, Interleaving
+from asyncpipe.lanes.pool import CALLS_AHEAD, Ahead, Interleaving
 from asyncpipe.sources.files import ListFiles, note_unread
 from asyncpipe.storage.config import File
 from asyncpipe.tuning.controller import Tuning
@@ -82,6 +82,7 @@ class ReadFiles(Node):
 
     def _lanes(self, context: Context, state: State) -> Stream:
         function = Function(lambda pair: Plan(self._read(*pair)), is_ours=True, is_cheap=True)
+        function = function._replace(ahead=context.learned(Ahead))
         calls = Calls("loop", buffer_size=CALLS_AHEAD)
         return call_each(context, self._numbered, state, function, calls)
 

@@ -16,7 +16,7 @@ from asyncpipe.core.traits import Needs
 from asyncpipe.elements.columns import unwrapped
 from asyncpipe.lanes.cycle import interleave
 from asyncpipe.lanes.opening import declare_lanes
-from asyncpipe.lanes.pool import CALLS_AHEAD, Interleaving
+from asyncpipe.lanes.pool import CALLS_AHEAD, Ahead, Interleaving
 
 
 class Interleave(Node):
@@ -56,7 +56,8 @@ class Interleave(Node):
         else:
             function = Function(self._fn, is_async(unwrapped(self._fn)), device=self.traits.device)
             calls = Calls(buffer_size=self._ahead)
-        function = function._replace(is_cheap=True)
+        ahead = None if self.source.traits.may_be_live else context.learned(Ahead)
+        function = function._replace(is_cheap=True, ahead=ahead)
         return call_each(context, self.source.open_ahead, state, function, calls)
 
     def needs_of_input(self, needs: Needs) -> Needs:

@@ -1,11 +1,20 @@
 """`repeat`: several passes as one."""
 
-from asyncpipe.core.chunk import State, Stream
+from functools import partial
+
+import numpy as np
+
+from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError
+from asyncpipe.core.history import Finished, without_note
+from asyncpipe.core.indexed import Indexed
 from asyncpipe.core.node import ENDLESS, Node
-from asyncpipe.core.succession import one_after_another
+from asyncpipe.core.pace import Pace
+from asyncpipe.core.succession import Succession, one_after_another
 from asyncpipe.core.traits import Needs
+
+_SHORT = 1024  # Opening a source takes longer than so many of its elements do.
 
 
 class Repeat(Node):
@@ -30,12 +39,62 @@ class Repeat(Node):
         self.declare(repeats=True)
 
     def run(self, context: Context, state: State) -> Stream:
-        path, rounds = context.lineage.path, self._rounds * (context.lineage.rounds or 1)
+        source, traits = self.source, self.source.traits
+        is_short = 0 < (source.length or 0) <= _SHORT and not (
+            traits.makes_calls or traits.on_demand
+        )
+        if is_short and source.indexed and isinstance(source, Indexed):
+            return self._many_at_once(context, source, state)
 
         def open_round(number: int, state: State) -> Stream:
-            return context.descend(path=(*path, number), rounds=rounds).open(self.source, state)
+            return self._round(context, number).open(source, state)
 
         return one_after_another(context, state, self._rounds, open_round)
 
+    def _round(self, context: Context, number: int) -> Context:
+        lineage = context.lineage
+        return context.descend(
+            path=(*lineage.path, number), rounds=self._rounds * (lineage.rounds or 1)
+        )
+
+    async def _many_at_once(self, context: Context, source: Indexed, state: State) -> Stream:
+        """The same elements and states, with the indices of several rounds taken together."""
+        state, history = without_note(state)
+        (number, upstream), finished = Succession(*state or ()), Finished(history)
+        own = context.meter.child(0, source.name, source.kind)
+        meters, pace = [own, *source.meters(own)], Pace(context)
+        while number < self._rounds:
+            context.stop.check()
+            order, take, element_bytes, _ = await source.index(self._round(context, number))
+            length, after, position = order.length, order.after(0), order.resume(upstream)
+            count = int(min(self._rounds - number, pace.next_size(element_bytes) // length + 1))
+            rounds = [order.indices(0, length)] * count
+            for later in range(1, count if source.traits.varies else 0):
+                index = await source.index(self._round(context, number + later))
+                rounds[later] = index.order.indices(0, length)
+            ending = Finished()
+            if context.lineage.replayed:
+                ending = ending.including(after, length - 1)
+            if len(items := await take(np.concatenate(rounds)[position:])):
+                for meter in meters:
+                    meter.elements += len(items)
+                start = number * length + position
+                yield Chunk(items, partial(_state, finished, ending, number, start, length, after))
+            finished, number, upstream = finished.plus(ending.history, count), number + count, None
+
     def needs_of_input(self, needs: Needs) -> Needs:
         return needs.moved()
+
+
+def _state(
+    finished: Finished,
+    ending: Finished,
+    first: int,
+    start: int,
+    length: int,
+    after: After,
+    index: int,
+) -> State:
+    number, position = divmod(start + index, length)
+    state = Succession(number, after(position))
+    return finished.plus(ending.history, number - first).noted(state)

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import asyncpipe as ap
-from asyncpipe.lanes import opening as lanes
+from asyncpipe.lanes import short as lanes
 from asyncpipe.sources.reading import ReadStream
 from tests.support import assert_resumes_everywhere, run_with_states, until_error
 
