@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Literal, overload
 
 from asyncpipe.core import checks
-from asyncpipe.core.errors import ArgumentError, ArgumentTypeError, require
+from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.faults import OnError
 from asyncpipe.formats.base import MAX_RECORD_SIZE, Format
 from asyncpipe.formats.example import parse_example
@@ -176,7 +176,7 @@ def read_parquet(
     batch_size: int | None = None,
     shard: tuple[int, int] | None = None,
 ) -> Pipeline[dict[str, Any]]:
-    """A dict for each row. Needs the `arrow` extra.
+    """A dict for each row.
 
         ap.read_parquet("s3://corpus/*.parquet", columns=["text"], shard=(world_size, rank))
 
@@ -186,7 +186,6 @@ def read_parquet(
             group. Numbers are NumPy arrays.
         shard: `(num_shards, index)`, to download and read only every n-th row group.
     """
-    require("pyarrow.parquet", "arrow")
     from asyncpipe.sources.parquet import ReadParquet
 
     if batch_size is not None:

@@ -3,13 +3,17 @@
 It yields None when it needs more bytes. Neither its records nor their positions may depend on
 where the blocks were cut, so each format has a plain path that reads one record across blocks,
 and a bulk path that must agree with it.
+
+A format whose library works without the GIL sets `parses_off_loop`, only finds where records end,
+and yields a `Job` for the rest.
 """
 
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from asyncpipe.core.blocks import Block
 from asyncpipe.formats import compression
 
 T = TypeVar("T")
@@ -32,7 +36,7 @@ class Position(NamedTuple):
 class Records(NamedTuple):
     """`ends[i]` and `lines[i]` are the position just past `items[i]`."""
 
-    items: list[Any]
+    items: Block
     ends: Any
     lines: Any = None
 
@@ -49,7 +53,20 @@ class Fault:
     error: Exception | None = None  # Raised by a function of the user's, and passed on as it is.
 
 
-Parse = Generator[Records | Fault | None, None, T]
+class Job(NamedTuple):
+    """The parsing of some records, which may run on any thread while the parser goes on.
+
+    What `run` returns is iterated on the loop, so it can put off making Python objects until they
+    are wanted. Each step of it must be short.
+    """
+
+    run: Callable[[], Iterable[Records | Fault]]
+    records: int
+    nbytes: int  # Of their text.
+
+
+Output = Records | Fault | Job
+Parse = Generator[Output | None, None, T]
 
 
 class Source:
@@ -127,6 +144,7 @@ class Format:
     most_records, most_bytes = 2048, PARSE_BYTES
     encoding = "utf-8"  # Anything else is turned into UTF-8 before `parse` sees it.
     content: tuple[Any, ...] = ()  # The user's functions. With any, `parse` runs on a thread.
+    parses_off_loop = False  # Beyond a small file, `parse` and its jobs run ahead on threads.
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -139,6 +157,15 @@ class Format:
 
     def parse(self, source: Source, start: Position, url: str) -> Parse[None]:
         raise NotImplementedError
+
+
+def run_jobs(outputs: Iterable[Output | None]) -> Iterator[Records | Fault | None]:
+    """A parser's outputs, with each job run in its place."""
+    for output in outputs:
+        if isinstance(output, Job):
+            yield from output.run()
+        else:
+            yield output
 
 
 def sift(items: list[Any], ends: Any, lines: Any = None) -> Iterator[Records | Fault]:

@@ -4,22 +4,23 @@ import codecs
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from asyncpipe.core import checks
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
-from asyncpipe.formats.base import Fault, Parse, Position, Records, Source, excerpt, sift
-from asyncpipe.formats.csv_cells import Dialect, Flaw, Table, split
+from asyncpipe.formats.base import Fault, Job, Parse, Position, Source
+from asyncpipe.formats.csv_body import Column, Plan, SlabReader
 from asyncpipe.formats.csv_header import DELIMITERS, Layout, Unclear, find_layout, sample_rows
-from asyncpipe.formats.csv_non_data import NonDataRows, learn_non_data_rows
-from asyncpipe.formats.csv_values import DATES, KNOWN, NUMBERS, Spelling, convert
-from asyncpipe.formats.rows import as_rows, column_names
+from asyncpipe.formats.csv_non_data import learn_non_data_rows
+from asyncpipe.formats.csv_slab import Dialect, Flaw, find_rows
+from asyncpipe.formats.csv_values import DATES, KNOWN, NUMBERS, Spelling
+from asyncpipe.formats.rows import column_names
 from asyncpipe.formats.text import Text
 
 _SAMPLE_LINES = 64
 _SAMPLE_BYTES = 256 << 10
+_SLAB_BYTES = 1 << 20
+_SLAB_ROWS = 1 << 16  # Each has several offsets, which outweigh the text of a short one.
 _LINE_BREAK = re.compile(rb"\r\n|\r(?!\Z)|\n")
 _SEP_LINE = re.compile(rb'"?sep=([^\r\n"\x80-\xff])"?(?:\r\n?|\n)', re.IGNORECASE)  # Excel's.
 _MISQUOTED = (
@@ -28,25 +29,8 @@ _MISQUOTED = (
 )
 
 
-class _Column(NamedTuple):
-    key: str
-    place: int
-    kind: Callable[[str], Any]
-
-
-class _Plan(NamedTuple):
-    """How to read the rows of one file."""
-
-    layout: Layout
-    columns: list[_Column]
-    spelling: Spelling
-    non_data: NonDataRows | None
-    verbatim: bool  # The columns are the file's first, in order, as text.
-
-
 class Csv(Text):
     kind = "read_csv"
-    most_records = 1024  # Its scans make several copies of a block.
 
     def __init__(
         self,
@@ -81,6 +65,11 @@ class Csv(Text):
             checks.choice("day_first", day_first, None, True, False),
         )
         self.content = tuple(f for f in self._types.values() if f not in (str, *KNOWN))
+        # A function of the user's may be slow or keep a state, so it gets few rows, and in order.
+        if self.content:
+            self.most_records = 1024
+        else:
+            self.parses_off_loop, self.most_records, self.most_bytes = True, _SLAB_ROWS, _SLAB_BYTES
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -137,7 +126,7 @@ class Csv(Text):
             return Position(stated.end(), line + 1), self._delimiter or stated[1].decode()
         return Position(offset, line), self._delimiter or DELIMITERS
 
-    def _plan(self, layout: Layout, lines_above: int) -> _Plan:
+    def _plan(self, layout: Layout, lines_above: int) -> Plan:
         names, line = layout.names, layout.header.line if layout.header else 1
         places: dict[str, list[int]] = {}
         for place, name in enumerate(names):
@@ -161,7 +150,7 @@ class Csv(Text):
         columns = []
         for name in self._columns or names:
             key, kind = typed.get(place := place_of(name), (name, str))
-            columns.append(_Column(name if self._columns else key, place, kind))
+            columns.append(Column(name if self._columns else key, place, kind))
 
         def cells(kinds: Iterable[Any]) -> Iterator[str]:
             chosen = [column.place for column in columns if column.kind in kinds]
@@ -175,19 +164,19 @@ class Csv(Text):
         spelling = self._spelling.learn(
             cells(NUMBERS), cells(DATES), others, layout.dialect.delimiter
         )
-        verbatim = all(column[1:] == (place, str) for place, column in enumerate(columns))
-        return _Plan(layout, columns, spelling, non_data, verbatim)
+        return Plan(layout, columns, spelling, non_data, self._explain)
 
-    def _body(self, source: Source, plan: _Plan, data: bytes, start: Position) -> Parse[None]:
+    def _body(self, source: Source, plan: Plan, data: bytes, start: Position) -> Parse[None]:
         (offset, line), most = start, source.limit + len(b"\r\n")
         while True:
             # No row sees further than the limit, so none depends on how much has arrived.
             final = source.ended and len(data) <= most
-            table = split(data[:most], plan.layout.dialect, final)
-            if table.cells:
-                yield from self._records(table, plan, data, Position(offset, line))
-                used = int(table.ends[-1])
-                data, offset, line = data[used:], offset + used, line + int(table.lines[-1])
+            slab = find_rows(data[:most], plan.layout.dialect, final)
+            if slab.ends.size:
+                reader = SlabReader(plan, slab, data, Position(offset, line))
+                yield Job(reader.read, slab.ends.size, slab.size)
+            if slab.size:
+                data, offset, line = data[slab.size :], offset + slab.size, line + slab.line_count
             elif len(data) > most:
                 cause = source.too_large("the row, which may have a quote that is never closed,")
                 yield Fault(cause, offset, line + 1, last=True)
@@ -198,77 +187,11 @@ class Csv(Text):
                 continue
             # A row that spans blocks is scanned again only each time that it has doubled.
             parts: list[bytes | memoryview] = [data]
-            goal = source.offset + (1 if table.cells else min(len(data), most + 1 - len(data)))
+            goal = source.offset + (1 if slab.size else min(len(data), most + 1 - len(data)))
             while (len(parts) == 1 or source.offset < goal) and (yield from source.fill()):
                 parts.append(source.view)
                 source.advance(len(source.view))
             data = b"".join(parts)
-
-    def _records(
-        self, table: Table, plan: _Plan, data: bytes, start: Position
-    ) -> Iterator[Records | Fault]:
-        def fault(row: int, cause: str, error: Exception | None = None) -> Fault:
-            begin, line = (int(table.ends[row - 1]), int(table.lines[row - 1])) if row else (0, 0)
-            raw = data[begin : table.ends[row]]
-            return Fault(cause, start.offset + begin, start.line + line + 1, raw, error=error)
-
-        cells, width, good, causes = self._even_out(table, plan.layout)
-        if plan.non_data is not None and cells:
-            for index, what in plan.non_data.find(cells, width, start.line + table.lines[good[0]]):
-                causes[int(good[index])] = (
-                    f"this looks like a row of {what}, and not like data. Remove it, or pass "
-                    "skip_lines= or on_error='skip'; to keep it, pass "
-                    f"types={{{plan.layout.names[0]!r}: str}}"
-                )
-        faults = {row: fault(row, cause) for row, cause in causes.items()}
-        columns: list[Iterable[Any]] = []
-        if plan.verbatim and len(plan.columns) == width:
-            columns = [iter(cells)] * width  # Dealt from the cells, with no list for each column.
-        else:
-            for key, place, kind in plan.columns:
-                values = texts = cells[place::width]
-                if kind is not str:
-                    values, errors = convert(texts, kind, plan.spelling)
-                    for index, error in errors.items():
-                        row, cause = int(good[index]), f"{excerpt(texts[index])} in column {key!r}"
-                        own = kind not in KNOWN
-                        faults.setdefault(
-                            row, fault(row, cause, error) if own else fault(row, f"{cause} {error}")
-                        )
-                columns.append(values)
-        items: list[Any] = as_rows([column.key for column in plan.columns], columns)
-        if faults:
-            outcomes = dict(zip(good.tolist(), items, strict=True)) | faults
-            good = np.array(sorted(outcomes))
-            items = [outcomes[row] for row in good.tolist()]
-        ends, lines = table.ends[good] + start.offset, table.lines[good] + start.line
-        if faults:
-            yield from sift(items, ends, lines)
-        elif items:
-            yield Records(items, ends, lines)
-
-    def _even_out(self, table: Table, layout: Layout) -> tuple[list[str], int, Any, dict[int, str]]:
-        """The cells of the sound rows and their one width, those rows, and what ails the others."""
-        named, width, cells = len(layout.names), layout.width, table.cells
-        if (
-            not table.flaws
-            and (table.widths == width).all()
-            and not any(any(cells[place::width]) for place in range(named, width))
-        ):
-            return cells, width, np.arange(len(table.widths)), {}
-        rows, good, causes = table.rows(), [], {}
-        for index, row in enumerate(rows):
-            if flaw := table.flaws.get(index):
-                if flaw is not Flaw.BLANK:
-                    causes[index] = self._explain(flaw)
-            elif len(row) == named or (
-                named < len(row) <= width and not "".join(row[named:]).strip()
-            ):
-                good.append(index)
-            else:
-                causes[index] = _wrong_width(row, layout)
-        cells = list(chain.from_iterable(rows[index][:named] for index in good))
-        return cells, named, np.array(good, np.intp), causes
 
     def _explain(self, cause: str | Flaw) -> str:
         if isinstance(cause, str):
@@ -292,15 +215,3 @@ def _sample(source: Source, head: bytearray, lines: int, size: int) -> Parse[tup
             head += source.view
             source.advance(len(source.view))
     return bytes(head[: size + 1 if lines else stop]), False
-
-
-def _wrong_width(row: list[str], layout: Layout) -> str:
-    delimiter = layout.dialect.delimiter
-    if row[0].startswith("```"):
-        return "this is a Markdown code fence: remove it"
-    expected = "the header" if layout.header else "names="
-    return (
-        f"{excerpt(delimiter.join(row))} has the wrong number of cells: {len(row)}, where "
-        f"{expected} has {len(layout.names)}. A cell that holds {delimiter!r} needs quotes; for "
-        "another separator pass delimiter=, and for lines above the header, skip_lines="
-    )

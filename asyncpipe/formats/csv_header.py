@@ -9,7 +9,7 @@ from statistics import mode
 from typing import NamedTuple
 
 from asyncpipe.formats.base import excerpt
-from asyncpipe.formats.csv_cells import Dialect, Flaw, split
+from asyncpipe.formats.csv_slab import Dialect, Flaw, find_rows, first_line
 
 DELIMITERS = ",;\t|"
 _MOST_TITLES = 8  # More lines of one cell are more likely a table of one column.
@@ -50,15 +50,23 @@ class Layout(NamedTuple):
     header: Row | None
     body: list[Row]
 
+    def fits(self, cells: list[str]) -> bool:
+        named = len(self.names)
+        if len(cells) == named:
+            return True
+        return named < len(cells) <= self.width and not "".join(cells[named:]).strip()
+
 
 def sample_rows(sample: bytes, dialect: Dialect, final: bool) -> list[Row]:
-    table = split(sample, dialect, final)
-    lines, flaws = [0, *table.lines.tolist()], table.flaws
-    return [
-        Row(cells, lines[i] + 1, end, lines[i + 1], flaws.get(i), flaws.get(i + 1) is Flaw.BLANK)
-        for i, (cells, end) in enumerate(zip(table.rows(), table.ends.tolist(), strict=True))
-        if flaws.get(i) is not Flaw.BLANK
-    ]
+    slab = find_rows(sample, dialect, final)
+    table, flaws = slab.cells(range(len(slab.ends)))
+    starts, ends, lines = slab.starts.tolist(), slab.ends.tolist(), slab.lines.tolist()
+    following = [*starts[1:], slab.size]
+    rows = []
+    for i, cells in enumerate(table):
+        line = first_line(sample[starts[i] : ends[i]], lines[i])
+        rows.append(Row(cells, line, ends[i], lines[i], flaws.get(i), following[i] > ends[i]))
+    return rows
 
 
 def find_layout(

@@ -11,6 +11,7 @@ _TOTALS = frozenset(
     for spelled in (word, word.upper(), word.title(), word.capitalize())
     for colon in ("", ":")
 )
+TOTALS_PATTERN = f"^(?:{'|'.join(sorted(_TOTALS))})$"
 _LONGEST_UNIT = 8
 
 
@@ -21,21 +22,22 @@ class NonDataRows(NamedTuple):
     numbered: bool  # The first column holds only numbers or dates.
     filled: list[int]  # The columns that are never empty.
 
-    def find(self, cells: list[str], width: int, first_line: int) -> Iterator[tuple[int, str]]:
+    def find(self, rows: list[list[str]], first_line: int) -> Iterator[tuple[int, str]]:
         """Which of these rows are not data, and what they are. The first ends on `first_line`."""
         if first_line == self.units_line:
             yield 0, "units or a second header"
-        labels = cells[::width]
-        if not _TOTALS.isdisjoint(labels):
-            for row, label in enumerate(labels):
-                gaps = (not cells[row * width + place].strip() for place in self.filled)
-                if label in _TOTALS and (self.numbered or any(gaps)):
-                    yield row, "totals"
+        for index, cells in enumerate(rows):
+            if cells[0] in _TOTALS and (self.numbered or self._has_gaps(cells)):
+                yield index, "totals"
+
+    def _has_gaps(self, cells: list[str]) -> bool:
+        return not all(cells[place].strip() for place in self.filled)
 
 
 def learn_non_data_rows(layout: Layout, lines_above: int) -> NonDataRows | None:
     width = len(layout.names)
-    body = [row for row in layout.body if len(row.cells) >= width and row.cells[0] not in _TOTALS]
+    whole = [row for row in layout.body if len(row.cells) >= width]
+    body = [row for row in whole if row.cells[0] not in _TOTALS]
     if width < 2 or len(body) < 3:
         return None
     first, *others = [[cell.strip() for cell in row.cells[:width]] for row in body]
@@ -44,6 +46,9 @@ def learn_non_data_rows(layout: Layout, lines_above: int) -> NonDataRows | None:
     units = any(first) and all(
         numeric[place] and _may_be_unit(cell) for place, cell in enumerate(first) if cell
     )
+    # Units stand right below the header, so no sound row of totals is above them.
+    above = whole[: whole.index(body[0])]
+    units = units and not any(r.flaw is None and layout.fits(r.cells) for r in above)
     filled = [place for place, column in enumerate(columns) if all(column)]
     return NonDataRows(lines_above + body[0].last_line if units else None, numeric[0], filled)
 

@@ -7,12 +7,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, time
 from decimal import Decimal, InvalidOperation
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 _TRUTHS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
+TRUTHS = {spelled: v for k, v in _TRUTHS.items() for spelled in (k, k.upper(), k.title())}
 _SPACES = " \u00a0\u202f'\u2019"  # Between thousands.
 _GROUPED = {
     point: re.compile(
@@ -179,12 +181,14 @@ KNOWN = {**NUMBERS, **DATES, bool: _bool, np.bool_: _bool}
 _QUICK: dict[Any, Callable[[str], Any]] = {
     int: int,
     float: float,
-    bool: {
-        spelled: v for k, v in _TRUTHS.items() for spelled in (k, k.upper(), k.title())
-    }.__getitem__,
+    bool: TRUTHS.__getitem__,
     date: date.fromisoformat,
     datetime: _iso_datetime,
 }
+
+
+def _without_underscores(kind: Callable[[str], Any], cell: str) -> Any:
+    return kind(cell.replace("_", "?"))
 
 
 def convert(
@@ -194,8 +198,10 @@ def convert(
     careful = KNOWN.get(kind)
     quick = _QUICK.get(kind)
     commas = spelling.decimal == "," or spelling.hint_of_commas
-    if kind in NUMBERS and ("_" in "".join(cells) or (kind is float and commas)):
+    if kind is float and commas:
         quick = None
+    elif kind in (int, float) and "_" in "".join(cells):
+        quick = partial(_without_underscores, kind)
     values: list[Any] = []
     errors: dict[int, Exception] = {}
     while len(values) < len(cells):

@@ -1,6 +1,8 @@
 """Reading one file in any stream format."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import aclosing
 from functools import partial
 from itertools import groupby
@@ -14,8 +16,18 @@ from asyncpipe.core.faults import OnError
 from asyncpipe.core.history import without_note
 from asyncpipe.core.locations import is_local, shown
 from asyncpipe.core.node import WholeReader
-from asyncpipe.core.threads import off_loop
-from asyncpipe.formats.base import PARSE_BYTES, Fault, Format, Position, Records, Source
+from asyncpipe.core.threads import POOL, off_loop
+from asyncpipe.formats.base import (
+    PARSE_BYTES,
+    Fault,
+    Format,
+    Job,
+    Output,
+    Position,
+    Records,
+    Source,
+    run_jobs,
+)
 from asyncpipe.formats.compression import HEAD_SIZE, MOST_OUTPUT, Inflater
 from asyncpipe.formats.text import transcoder
 from asyncpipe.sources.records import FileNode
@@ -28,6 +40,10 @@ Blocks = AsyncGenerator[bytes, None]
 
 _FIRST_BYTES = 64 << 10
 _FEWEST_BYTES = 4 << 10
+_ON_LOOP_BYTES = 32 << 10  # So small a file is parsed sooner than a thread would answer.
+_JOBS_AHEAD = 2
+_JOB_GROWTH = 4  # About how many times its text a job holds: copies, offsets and columns.
+_PIECE_BYTES = 128 << 10  # What taking one output of a job counts as, in the loop's work.
 
 
 class _State(NamedTuple):
@@ -66,7 +82,7 @@ class ReadStream(FileNode):
             inflater.finish()
         if len(rest) > min(PARSE_BYTES, self._limit):
             return None
-        for output in self._format.parse(source, Position(), shown(self.file)):
+        for output in run_jobs(self._format.parse(source, Position(), shown(self.file))):
             if output is None:
                 source.view, source.ended, rest = memoryview(rest), not rest, b""
             elif isinstance(output, Fault):
@@ -83,36 +99,18 @@ class ReadStream(FileNode):
         source = Source(self._limit)
         feed = _Feed(context, self.file, self._format, version, seeks)
         parser = self._format.parse(source, Position(offset, line), shown(self.file))
-
-        def step() -> list[Any]:
-            """What the bytes in view give, ending in None unless the file is done."""
-            return list(_until_starved(parser))
-
-        outputs = step()
-        while True:
-            count = 0
-            for kind, run in groupby(outputs, type):
-                if kind is Records:
-                    chunk = join(_chunks(run, feed.version, feed.seeks, skipped))
-                    count += len(chunk.items)
+        async with aclosing(
+            _Parsing(context, self._format, feed, source, parser).outputs()
+        ) as each:
+            async for output in each:
+                if isinstance(output, Fault):
+                    skipped = await self._skip(context, skipped, output)
+                else:
+                    chunk = join(_chunks(output, feed.version, feed.seeks, skipped))
                     context.meter.failures_in_a_row = 0
                     yield self.with_version(context, feed.version, chunk)
                     del chunk
-                elif kind is Fault:
-                    for fault in run:
-                        skipped = await self._skip(context, skipped, fault)
-            if not outputs or outputs[-1] is not None:
-                return
-            del outputs, run
-            try:
-                await feed.show(source, count)
-            except (FormatError, StorageError) as error:
-                problem = error if isinstance(error, StorageError) else None
-                fault = Fault(str(error), source.offset, last=True, error=problem)
-                await self._skip(context, skipped, fault)
-                return
-            await context.shared.wait_to_parse(len(source.view))
-            outputs = await off_loop(step) if self.content else step()
+                del output
 
     async def _skip(self, context: Context, skipped: int, fault: Fault) -> int:
         where = f"offset {fault.offset}" if fault.line is None else f"line {fault.line}"
@@ -122,13 +120,6 @@ class ReadStream(FileNode):
         if fault.error is not None and fault.line is not None:
             where += f", {cause}"
         return await self.skip(context, skipped, fault.error or cause, where, fault.record)
-
-
-def _until_starved(parser: Iterator[Records | Fault | None]) -> Iterator[Records | Fault | None]:
-    for output in parser:
-        yield output
-        if output is None:
-            return
 
 
 def _chunks(
@@ -142,6 +133,106 @@ def _state(
 ) -> State:
     line = 0 if lines is None else int(lines[index])
     return _State(version, seeks, int(ends[index]), line, skipped)
+
+
+class _Started(NamedTuple):
+    """A job on its thread."""
+
+    outputs: Future[Iterable[Records | Fault]]
+    nbytes: int
+
+
+class _Parsing:
+    """Drives a parser over one file, on the loop or on threads."""
+
+    def __init__(
+        self,
+        context: Context,
+        form: Format,
+        feed: "_Feed",
+        source: Source,
+        parser: Iterator[Output | None],
+    ) -> None:
+        self._context, self._format, self._feed = context, form, feed
+        self._source, self._parser = source, parser
+
+    async def outputs(self) -> AsyncGenerator[list[Records] | Fault, None]:
+        """The faults, and between them the records that should travel as one chunk."""
+        context, source = self._context, self._source
+        outputs = self._whole_step()
+        while True:
+            count = 0
+            for kind, run in groupby(outputs, type):
+                if kind is Records:
+                    records = list(run)
+                    count += sum(len(each.items) for each in records)
+                    yield records
+                    del records
+                elif kind is Fault:
+                    for fault in run:
+                        yield fault
+            if not outputs or outputs[-1] is not None:
+                return
+            del outputs, run
+            if fault := await self._show(count):
+                yield fault
+                return
+            if self._format.parses_off_loop and source.offset + len(source.view) > _ON_LOOP_BYTES:
+                break
+            await context.shared.wait_to_parse(len(source.view))
+            outputs = (
+                await off_loop(self._whole_step) if self._format.content else self._whole_step()
+            )
+        ahead = Buffer(context, self._start_jobs(), _JOBS_AHEAD)
+        while chunk := await ahead.get(everything=False):
+            (work,) = chunk.items
+            done = await asyncio.wrap_future(work.outputs) if type(work) is _Started else [work]
+            for output in done:
+                context.stop.check()
+                yield output if isinstance(output, Fault) else [output]
+                del output
+                await context.shared.wait_to_parse(_PIECE_BYTES)
+            del chunk, work, done
+
+    async def _start_jobs(self) -> Stream:
+        """The rest of the parser's outputs, one in each chunk, with the jobs started."""
+        while True:
+            count = 0
+            for output in await off_loop(self._step):
+                if output is None:
+                    break
+                if isinstance(output, Job):
+                    count += output.records
+                    output = _Started(POOL.submit(output.run), _JOB_GROWTH * output.nbytes)
+                yield Chunk([output], NO_STATE)
+            else:
+                return
+            if fault := await self._show(count):
+                yield Chunk([fault], NO_STATE)
+                return
+
+    def _step(self) -> list[Any]:
+        """What the bytes in view give, ending in None unless the file is done."""
+        return list(_until_starved(self._parser))
+
+    def _whole_step(self) -> list[Any]:
+        return list(run_jobs(_until_starved(self._parser)))
+
+    async def _show(self, records: int) -> Fault | None:
+        """Puts more bytes in view, or gives the fault that ends the file."""
+        try:
+            await self._feed.show(self._source, records)
+        except (FormatError, StorageError) as error:
+            problem = error if isinstance(error, StorageError) else None
+            return Fault(str(error), self._source.offset, last=True, error=problem)
+        return None
+
+
+def _until_starved(parser: Iterator[Output | None]) -> Iterator[Output | None]:
+    for output in parser:
+        yield output
+        if output is None:
+            return
 
 
 class _Feed:
@@ -158,28 +249,32 @@ class _Feed:
         self._shown = 0
         self._learned = context.learned(_BlockSize)
         self._view_bytes = self._learned.size
+        self._most_bytes = form.most_bytes
+        if form.parses_off_loop:  # Several views are then held at once.
+            self._most_bytes = context.block_size(form.most_bytes)
 
     async def show(self, source: Source, records: int) -> None:
         """`records` is how many the last view gave."""
         most = self._format.most_records
         if 2 * self._shown >= self._view_bytes or records > most:
             fitting = self._shown * most // max(1, records)
-            self._view_bytes = min(self._format.most_bytes, max(_FEWEST_BYTES, fitting))
+            self._view_bytes = min(self._most_bytes, max(_FEWEST_BYTES, fitting))
             self._learned.size = self._view_bytes
         self._context.stop.check()
         skips = self.seeks and source.resume_at > source.offset + len(self._rest)
         if skips or not self._rest:
             await unless_stopped(self._context.stop, self._read_block, source, skips)
         views = round(len(self._rest) / self._view_bytes) or 1  # Equal ones, with no small last.
-        self._shown = min(-(-len(self._rest) // views), PARSE_BYTES, source.limit)
+        largest = min(max(PARSE_BYTES, self._most_bytes), source.limit)
+        self._shown = min(-(-len(self._rest) // views), largest)
         source.view, self._rest = self._rest[: self._shown], self._rest[self._shown :]
 
     async def _read_block(self, source: Source, skips: bool) -> None:
         if skips:
             source.offset, self._rest = source.resume_at, memoryview(b"")
-            self._blocks = await self._open(source.offset)
+            self._blocks = self._in_large_blocks(await self._open(source.offset))
         if self._blocks is None:
-            self._blocks = await self._open_decoded()
+            self._blocks = self._in_large_blocks(await self._open_decoded())
         while not self._rest and not source.ended:
             block = await anext(self._blocks, None)
             self._rest, source.ended = memoryview(block or b""), block is None
@@ -196,6 +291,11 @@ class _Feed:
     def _owned(self, blocks: Blocks) -> Blocks:
         self._context.scope.streams[blocks] = blocks
         return blocks
+
+    def _in_large_blocks(self, blocks: Blocks) -> Blocks:
+        if self._most_bytes <= PARSE_BYTES:
+            return blocks
+        return self._owned(_gathered(blocks, self._most_bytes))
 
     async def _open_decoded(self) -> Blocks:
         blocks, head = await self._open(0), b""
@@ -217,6 +317,22 @@ async def _with_head(head: bytes, blocks: Blocks) -> Blocks:
     del head
     async for block in blocks:
         yield block
+
+
+async def _gathered(blocks: Blocks, size: int) -> Blocks:
+    """Joins blocks up to `size`. The first is not held back, nor a short one of a slow source."""
+    yield await anext(blocks, b"")
+    held: list[bytes] = []
+    try:
+        async for block in blocks:
+            held.append(block)
+            if len(block) < size // 4 or sum(map(len, held)) + len(block) > size:
+                block, held = b"".join(held), []
+                yield block
+    except (FormatError, StorageError):
+        yield b"".join(held)  # The records before a fault are delivered.
+        raise
+    yield b"".join(held)
 
 
 async def _inflated(blocks: Blocks, inflater: Inflater) -> Stream:

@@ -8,7 +8,8 @@ import tarfile
 import numpy as np
 from google_crc32c import value as crc32c
 
-from asyncpipe.formats.base import MAX_RECORD_SIZE, Fault, Position, Source
+from asyncpipe.core.blocks import rows
+from asyncpipe.formats.base import MAX_RECORD_SIZE, Fault, Position, Source, run_jobs
 
 
 def parse(form, data, cuts=(), start=(0, 0), limit=MAX_RECORD_SIZE):
@@ -16,7 +17,7 @@ def parse(form, data, cuts=(), start=(0, 0), limit=MAX_RECORD_SIZE):
     edges = sorted({0, *cuts, *range(0, len(data), limit), len(data)})
     blocks = (data[a:b] for a, b in itertools.pairwise(edges) if a < len(data))
     source, events = Source(limit), []
-    for output in form.parse(source, Position(*start), "url"):
+    for output in run_jobs(form.parse(source, Position(*start), "url")):
         if output is None:
             assert not source.view and not source.ended
             source.view = memoryview(next(blocks, b""))
@@ -25,7 +26,7 @@ def parse(form, data, cuts=(), start=(0, 0), limit=MAX_RECORD_SIZE):
             events.append(output)
         else:
             assert len(output.items) == len(output.ends) > 0
-            for i, item in enumerate(output.items):
+            for i, item in enumerate(rows(output.items)):
                 line = 0 if output.lines is None else int(output.lines[i])
                 events.append((comparable(item), (int(output.ends[i]), line)))
     return events
