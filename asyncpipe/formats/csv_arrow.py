@@ -131,6 +131,10 @@ class ArrowReader:
         return any(part[-1] in text and part in text for part in _TOO_LENIENT.get(kind, ()))
 
 
+def is_arrow(column: Any) -> bool:
+    return isinstance(column, pa.Array)
+
+
 def is_text(column: pa.Array) -> bool:
     return bool(column.type == pa.string())
 
@@ -139,13 +143,6 @@ def matching(cells: pa.Array, pattern: str) -> list[int]:
     """The rows in which a regular expression finds something."""
     rows: list[int] = pc.indices_nonzero(pc.match_substring_regex(cells, pattern)).to_pylist()
     return rows
-
-
-def makes_objects(column: Any) -> bool:
-    """Whether a list or an Arrow array will take a Python object for each cell of a block."""
-    if isinstance(column, list) or column.null_count:
-        return True
-    return is_text(column) or bool(pa.types.is_temporal(column.type))
 
 
 def _is_safe_to_split(text: bytes) -> bool:

@@ -10,13 +10,14 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
+from asyncpipe.formats.arrow import to_column
 from asyncpipe.formats.base import Fault, Position, Records, excerpt
-from asyncpipe.formats.csv_arrow import ArrowReader, is_text, makes_objects, matching
+from asyncpipe.formats.csv_arrow import ArrowReader, is_arrow, is_text, matching
 from asyncpipe.formats.csv_header import Layout
 from asyncpipe.formats.csv_non_data import TOTALS_PATTERN, NonDataRows
 from asyncpipe.formats.csv_slab import Flaw, Slab, first_line
-from asyncpipe.formats.csv_values import KNOWN, Spelling, convert
-from asyncpipe.formats.rows import as_rows
+from asyncpipe.formats.csv_values import KNOWN, Spelling, convert, packed
+from asyncpipe.formats.rows import as_block
 
 # Shorter stretches do not repay the cost of calling pyarrow.
 _BULK_BYTES = 4 << 10
@@ -62,7 +63,7 @@ class _Stretch(NamedTuple):
     """`columns` have a value for each of `rows`, even for those that turned out to be faults."""
 
     rows: Sequence[int]
-    columns: list[Any]  # Lists or Arrow arrays.
+    columns: list[Any]  # Lists, NumPy arrays or Arrow arrays.
     faults: dict[int, Fault]
 
 
@@ -148,7 +149,7 @@ class SlabReader:
 
     def _convert(
         self, column: Column, cells: list[str], rows: Sequence[int], faults: dict[int, Fault]
-    ) -> list[Any]:
+    ) -> Any:
         """A column's values. It adds to `faults`, where the first of each row counts."""
         if column.kind is str:
             return cells
@@ -161,7 +162,7 @@ class SlabReader:
                 faults[row] = self._fault(row, f"{cause} {error}")
             else:
                 faults[row] = self._fault(row, cause, error)
-        return values
+        return packed(values, column.kind, errors)
 
     def _line(self, row: int) -> int:
         return self._start.line + int(self._slab.lines[row])
@@ -182,18 +183,24 @@ class SlabReader:
 
     def _records(self, stretch: _Stretch, first: int, stop: int) -> Iterator[Records]:
         keys, slab = [column.key for column in self._plan.columns], self._slab
-        objects = sum(map(makes_objects, stretch.columns))
+        objects = sum(map(_holds_objects, stretch.columns))
         step = max(1, _MOST_OBJECTS // objects if objects else stop - first)
         for begin in range(first, stop, step):
             end = min(stop, begin + step)
             parts = stretch.columns
             if end - begin < len(stretch.rows):
                 parts = [column[begin:end] for column in parts]
-            columns = [part if isinstance(part, list) else part.to_pylist() for part in parts]
+            columns = [to_column(part) if is_arrow(part) else part for part in parts]
             # Faults stand only between blocks, so these rows are neighbours.
             rows = slice(stretch.rows[begin], stretch.rows[end - 1] + 1)
             ends, lines = slab.ends[rows] + self._start.offset, slab.lines[rows] + self._start.line
-            yield Records(as_rows(keys, columns), ends, lines)
+            yield Records(as_block(keys, columns), ends, lines)
+
+
+def _holds_objects(column: Any) -> bool:
+    if is_arrow(column):
+        return is_text(column) or column.null_count > 0
+    return isinstance(column, list)
 
 
 def _wrong_width(row: list[str], layout: Layout) -> str:

@@ -178,6 +178,7 @@ _OWN_WAY = "To read such cells your own way, give types= a function for the colu
 NUMBERS: dict[Any, Callable[[str, Spelling], Any]] = {int: _int, float: _float, Decimal: _decimal}
 DATES: dict[Any, Callable[[str, Spelling], Any]] = {date: _date, datetime: _datetime}
 KNOWN = {**NUMBERS, **DATES, bool: _bool, np.bool_: _bool}
+_DTYPES = {int: "i8", float: "f8", bool: "?", np.bool_: "?", date: "M8[D]", datetime: "M8[us]"}
 _QUICK: dict[Any, Callable[[str], Any]] = {
     int: int,
     float: float,
@@ -185,6 +186,28 @@ _QUICK: dict[Any, Callable[[str], Any]] = {
     date: date.fromisoformat,
     datetime: _iso_datetime,
 }
+
+
+def packed(values: list[Any], kind: Any, failed: Iterable[int]) -> Any:
+    """The array that pyarrow would have given, if one holds the values, or else the list.
+
+    One block of objects among arrays would turn a whole shuffle buffer into objects.
+    """
+    if kind not in _DTYPES:
+        return values
+    if kind in DATES:
+        if kind is datetime and any(value and value.tzinfo for value in values):
+            return values
+        # None becomes NaT. NumPy is slow at this, and from a list would hold the GIL throughout.
+        return np.fromiter((value for value in values), _DTYPES[kind], len(values))
+    for index in failed:  # These rows are dropped, and their None need not spoil the array.
+        values[index] = 0
+    if None in values:
+        return values
+    try:
+        return np.array(values, _DTYPES[kind])
+    except OverflowError:
+        return values
 
 
 def _without_underscores(kind: Callable[[str], Any], cell: str) -> Any:

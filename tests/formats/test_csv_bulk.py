@@ -10,8 +10,9 @@ from decimal import Decimal
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.core.blocks import form_of
 from asyncpipe.formats import csv_body
-from asyncpipe.formats.base import Fault
+from asyncpipe.formats.base import MAX_RECORD_SIZE, Fault, Position, Records, Source, run_jobs
 from asyncpipe.formats.csv_arrow import ArrowReader
 from asyncpipe.formats.csv_values import Spelling, convert
 from tests.formats.support import faults, parse, records
@@ -124,6 +125,20 @@ def test_trouble_costs_only_the_cells_near_it_their_fast_path(monkeypatch):
     converted.clear()
     assert len(faults(parse(reader, b"n,x\n" + rows + b"1,n/a\n" + rows))) == 1
     assert set(converted) == {float}
+
+
+def test_a_column_has_one_form_on_every_path():
+    types = {"n": int, "x": float, "ok": bool, "day": date, "at": datetime, "text": str}
+    row = b"1,0.5,yes,2024-01-31,2024-01-31T10:00,a\n"
+    rows = row * 500
+    data = b"n,x,ok,day,at,text\n" + rows + b"short\n" + rows + b"?" + row + rows
+    source = Source(MAX_RECORD_SIZE)
+    source.view, source.ended = memoryview(data), True
+    outputs = run_jobs(form(types=types).parse(source, Position(), "url"))
+    forms = [form_of(output.items) for output in outputs if isinstance(output, Records)]
+    assert len(forms) > 3
+    assert len(set(forms)) == 1
+    assert None not in forms
 
 
 def test_the_csv_module_keeps_its_limit():
