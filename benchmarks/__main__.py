@@ -2,7 +2,8 @@
 
 It needs Linux, the packages in benchmarks/requirements.txt and, for the HTTP rows, nginx with the
 echo module (Debian's nginx-light). The exit status is 1 if a contender failed or gave wrong
-output; a missed target is only reported.
+output; a missed target is only reported. `python -m benchmarks pipelines --help` describes a
+second command, which times many everyday pipelines beside plain Python.
 """
 
 import argparse
@@ -10,16 +11,18 @@ import contextlib
 import importlib.util
 import signal
 import sys
-from pathlib import Path
 from time import perf_counter
 
-from benchmarks import corpus, isolate, nginx, report, rows, targets
+from benchmarks import arguments, corpus, isolate, nginx, report, rows, targets
 from benchmarks.harness import rows_of
+from benchmarks.pipelines import command as pipelines
 
 
 def parse(standard):
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    names = " ".join(name for module in standard for name in rows_of(module))
+    known = [row for module in standard for row in rows_of(module).values()]
+    names = " ".join(row.name for row in known if not row.variant_of)
+    variants = " ".join(row.name for row in known if row.variant_of)
     parser.add_argument(
         "rows",
         nargs="*",
@@ -33,29 +36,41 @@ def parse(standard):
         metavar="NAME",
         help="run the contenders whose name or role (ours, peer, limit) contains NAME; repeatable",
     )
-    parser.add_argument("--repeat", type=int, metavar="N", help="timed passes (default 3)")
-    parser.add_argument("--quick", action="store_true", help="tiny sizes: checks, but no figures")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    options = parser.parse_args()
-    if options.repeat is None:
-        options.repeat = 1 if options.quick else 3
-    if options.repeat < 1:
-        parser.error("--repeat must be at least 1")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {options.json.parent}")
+    parser.add_argument(
+        "--best",
+        action="store_true",
+        help="run only asyncpipe and the contender to beat, in the rows that name one",
+    )
+    parser.add_argument(
+        "--variants",
+        action="store_true",
+        help=f"also run the chosen rows' variants, which can be named too: {variants}",
+    )
+    options = arguments.parse(parser, sys.argv[1:])
     chosen = []
     for name in options.rows or [None]:
-        chosen += find(name, standard) or parser.error(f"no row {name!r}; choose from: {names}")
-    options.rows = [(m, row) for m, row in chosen if any(wanted(c, options) for c in entries(row))]
+        found = find(name, standard, options.variants)
+        chosen += found or parser.error(f"no row {name!r}; choose from: {names} {variants}")
+    options.rows = [
+        (module, row)
+        for module, row in chosen
+        if any(wanted(row, c, options) for c in entries(row))
+    ]
     if not options.rows:
         parser.error(f"no contender in these rows matches --only {' or '.join(options.only)}")
     return options
 
 
-def find(name, standard):
+def find(name, standard, variants=False):
     """The (module, row) pairs that a name stands for; for None, all the standard ones."""
     pairs = [(module, row) for module in standard for row in rows_of(module).values()]
-    if found := [(module, row) for module, row in pairs if name in (None, row.name)]:
+
+    def matches(row):
+        if row.variant_of and name != row.name:
+            return variants and name in (None, row.variant_of)
+        return name in (None, row.name)
+
+    if found := [(module, row) for module, row in pairs if matches(row)]:
         return found
     name, _, only = name.partition(":")
     for module in (f"benchmarks.rows.{name}", f"benchmarks.{name}"):
@@ -68,7 +83,10 @@ def entries(row):
     return row.contenders.values()
 
 
-def wanted(contender, options):
+def wanted(row, contender, options):
+    only_best = options.best and any(other.best for other in entries(row))
+    if only_best and contender.role != "ours" and not contender.best:
+        return False
     label = f"{contender.name} {contender.role}".lower()
     return not options.only or any(part.lower() in label for part in options.only)
 
@@ -78,7 +96,7 @@ def run_row(module, row, options):
         corpus.build(part)
     print(f"\n{row.name}: {row.about}", flush=True)
     sized = [(contender, row.items(contender, options.quick)) for contender in entries(row)]
-    chosen = [entry for entry in sized if wanted(entry[0], options)]
+    chosen = [entry for entry in sized if wanted(row, entry[0], options)]
     with nginx.serving(corpus.ROOT) if row.http else contextlib.nullcontext():
         results = isolate.run(module, row, chosen, options.repeat)
     for result in results:
@@ -94,9 +112,9 @@ def run_row(module, row, options):
 
 def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that our children are ended.
+    if sys.argv[1:2] == ["pipelines"]:
+        return pipelines.main(sys.argv[2:])
     options = parse(rows.MODULES)
-    if options.quick:
-        print("Quick run: outputs are checked, but the sizes are too small to judge any speed.")
     began, finished = perf_counter(), []
     for module, row in options.rows:
         finished.append(run_row(module, row, options))

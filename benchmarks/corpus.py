@@ -4,7 +4,7 @@ Photographs are 500x375 JPEGs of about 80 KB: random crops of the two that sciki
 Records have an id, a label, a source and a text, about 300 bytes in all, and are the same in
 every format. Each part keeps the marks of its items, taken from what was written and not by any
 reader under test. A row that needs more items goes round the files again. Files are read from the
-page cache, so no row measures a disk.
+page cache, so no row measures a disk. `columns` makes the other tables, and `documents` the tokens.
 """
 
 import csv
@@ -19,6 +19,11 @@ from pathlib import Path
 from zlib import crc32
 
 import numpy as np
+
+from benchmarks import columns, documents
+from benchmarks.marks import row_marks
+from benchmarks.plain import collated
+from benchmarks.words import words
 
 ROOT = Path(__file__).parent / ".corpus" / "v1"
 PHOTOS = 512
@@ -43,8 +48,18 @@ def pixel_marks(images):
 def files(part, n):
     """The paths that hold the first n items of a part."""
     _, per_file, _ = _PARTS[part]
-    paths = sorted(map(str, (ROOT / part).glob("[0-9]*")))
-    return list(islice(cycle(paths), n // per_file))
+    return list(islice(cycle(_paths(part)), n // per_file))
+
+
+def files_of_size(part, n, count=4):
+    """The paths of `count` files like those of a part, but with n items among them."""
+    name = f"{part}-{count}x{n // count}"
+    _build(name, count, n // count, _PARTS[part][2])
+    return _paths(name)
+
+
+def _paths(part):
+    return sorted(map(str, (ROOT / part).glob("[0-9]*")))
 
 
 def per_file(part):
@@ -57,11 +72,14 @@ def marks(part, n, kind="marks"):
 
 
 def build(part):
+    _build(part, *_PARTS[part])
+
+
+def _build(part, count, size, write):
     if (ROOT / part).exists():
         return
     print(f"Building the corpus: {part}", flush=True)
     ROOT.mkdir(parents=True, exist_ok=True)
-    count, size, write = _PARTS[part]
     with tempfile.TemporaryDirectory(dir=ROOT) as scratch:
         folder = Path(scratch, part)
         folder.mkdir()
@@ -112,22 +130,12 @@ def _pillow_pixels(paths):
     return pixel_marks([decode_with_pillow(path) for path in paths])
 
 
-@functools.cache
-def _words():
-    from sklearn.datasets import load_breast_cancer, load_digits, load_iris, load_wine
-
-    prose = " ".join(
-        load().DESCR for load in (load_breast_cancer, load_digits, load_iris, load_wine)
-    )
-    return np.array([word for word in prose.split() if word.strip('.,"').isalpha()], dtype=object)
-
-
 def _records(ids):
     rng = np.random.default_rng(ids[0])
-    words, lengths = rng.choice(_words(), (len(ids), 46)), rng.integers(26, 47, len(ids))
+    drawn, lengths = rng.choice(words(), (len(ids), 46)), rng.integers(26, 47, len(ids))
     return [
         {"id": i, "label": i % 1000, "source": f"crawl-{i % 97}", "text": " ".join(row[:length])}
-        for i, row, length in zip(ids, words, lengths, strict=True)
+        for i, row, length in zip(ids, drawn, lengths, strict=True)
     ]
 
 
@@ -163,9 +171,22 @@ def _of_records(write):
     return write_part
 
 
-@_of_records
-def _write_jsonl(stem, records):
+def _dump_jsonl(stem, records):
     stem.with_suffix(".jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
+
+
+_write_jsonl = _of_records(_dump_jsonl)
+
+
+def _write_scored_jsonl(stem, ids):
+    records = [{"id": r["id"], "text": r["text"], "score": r["label"] / 100} for r in _records(ids)]
+    _dump_jsonl(stem, records)
+    return row_marks(collated(records))
+
+
+@_of_records
+def _write_lines(stem, records):
+    stem.with_suffix(".txt").write_text("".join(record["text"] + "\n" for record in records))
 
 
 @_of_records
@@ -227,4 +248,21 @@ _PARTS = {
     "jsonl": (8, 16384, _write_jsonl),
     "csv": (8, 16384, _write_csv),
     "parquet": (8, 16384, _write_parquet),
+    "lines": (8, 16384, _write_lines),
+    "tiny-jsonl": (5000, 10, _write_jsonl),
+    "scored-jsonl": (8, 16384, _write_scored_jsonl),
+    "documents": (8, 1 << 18, documents.write_text),
+    "token-arrays": (8, 1024, documents.write_tokens),
+    "ragged": (8, 16384, columns.write_ragged),
+    "embeddings": (8, 16384, columns.write_embeddings),
+    **{
+        f"{layout}-{suffix}": (4, rows, functools.partial(columns.write, layout, suffix))
+        for layout, rows in {
+            "clicks": 65536,
+            "narrow": 65536,
+            "wide": 16384,
+            "mixed": 65536,
+        }.items()
+        for suffix in ("parquet", "csv")
+    },
 }

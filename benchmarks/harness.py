@@ -56,6 +56,7 @@ class Contender:
     share: float = 1
     sync: bool = False  # Use `for` even though `async for` would work.
     marks: Callable | None = None  # In place of the row's.
+    best: bool = False  # The one to beat, as far as is known: `--best` leaves out the others.
 
 
 @dataclass
@@ -70,6 +71,7 @@ class Row:
     targets: Sequence[Callable] = ()
     data: Sequence[str] = ()  # The parts of the corpus that it reads.
     http: bool = False
+    variant_of: str = ""  # Another row's name. A variant runs only if named, or with `--variants`.
     measure: Callable = measure.rate  # (row, contender, n, repeat) -> {unit: samples}
     contenders: dict[str, Contender] = field(default_factory=dict)
 
@@ -98,7 +100,13 @@ class Row:
         return max(1, round(wanted / self.step)) * self.step
 
 
+def named(job, variant):
+    """The arguments of `Row` that name a job or, unless `variant` is empty, a variant of it."""
+    return {"name": f"{job}-{variant}", "variant_of": job} if variant else {"name": job}
+
+
 def rows_of(module):
-    """The rows among a module's globals, by name."""
-    values = vars(importlib.import_module(module)).values()
+    """The rows among a module's globals and in its list VARIANTS, by name."""
+    names = vars(importlib.import_module(module))
+    values = [*names.values(), *names.get("VARIANTS", ())]
     return {value.name: value for value in values if isinstance(value, Row)}

@@ -23,6 +23,7 @@ _LOOPBACK_ONLY = {
     "HF_DATASETS_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "DO_NOT_TRACK": "1",
     "NO_GCE_CHECK": "true",
     "NO_PROXY": "127.0.0.1",
     "no_proxy": "127.0.0.1",

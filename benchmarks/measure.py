@@ -27,9 +27,9 @@ class Passes:
         self._loader = contender.build(n)
         self.outputs = None
 
-    def check(self):
-        row, marks = self._row, []
-        mark = self._contender.marks or row.marks
+    def marks(self):
+        """The marks of all the items of one pass."""
+        marks, mark = [], self._contender.marks or self._row.marks
 
         def visit(output):
             found = mark(output)
@@ -37,7 +37,11 @@ class Passes:
             marks.extend(found.copy() if isinstance(found, np.ndarray) else found)
 
         self._tally(self._consume(_visit, _visit_async, visit))
-        got, expected = np.array(marks), np.asarray(row.expected(self._n))
+        return np.array(marks)
+
+    def check(self):
+        row = self._row
+        got, expected = self.marks(), np.asarray(row.expected(self._n))
         if got.shape != expected.shape:
             raise WrongOutput(f"marks of shape {got.shape}, where {expected.shape} is right")
         if not row.agree(got, expected):
@@ -86,15 +90,19 @@ async def _count_async(outputs):
     return count
 
 
+def freeze_heap():
+    """Otherwise each full collection would charge a contender for the size of its imports."""
+    gc.collect()
+    gc.freeze()
+
+
 @contextmanager
 def warmed_up(row, contender, n):
     """Gives the contender's passes, once it has been checked, and the runner of their loop."""
     with asyncio.Runner() as runner:
         passes = Passes(row, contender, n, runner)
         passes.check()
-        # Otherwise each full collection would charge a contender for the size of its imports.
-        gc.collect()
-        gc.freeze()
+        freeze_heap()
         yield passes, runner
 
 

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 import asyncpipe as ap
 from benchmarks.harness import Row, in_any_order
+from benchmarks.plain import batched, bucketed, buffer_shuffled, pad, round_robin
 from benchmarks.targets import of_limit
 
 
@@ -70,45 +71,6 @@ def thrice(x):
 
 def tokens(x):
     return [1] * (x % 50 + 1)
-
-
-def batched(items, size):
-    items = iter(items)
-    return iter(lambda: list(itertools.islice(items, size)), [])
-
-
-def buffer_shuffled(items, size):
-    held = []
-    for item in items:
-        held.append(item)
-        if len(held) > size:
-            slot = random.randrange(size)
-            held[slot], held[-1] = held[-1], held[slot]
-            yield held.pop()
-    yield from held
-
-
-def round_robin(lanes, width):
-    for group in batched(lanes, width):
-        yield from itertools.chain.from_iterable(zip(*group, strict=True))
-
-
-def pad(rows):
-    out = np.zeros((len(rows), max(map(len, rows))), np.int64)
-    for index, row in enumerate(rows):
-        out[index, : len(row)] = row
-    return out
-
-
-def bucketed(rows):
-    buckets = [[], []]
-    for row in rows:
-        bucket = buckets[len(row) >= 25]
-        bucket.append(row)
-        if len(bucket) == 32:
-            yield pad(bucket)
-            bucket.clear()
-    yield from map(pad, filter(None, buckets))
 
 
 def budgeted(rows):
@@ -287,7 +249,7 @@ compare(
     "bucket_by_length",
     K,
     lambda n: R(n).map(tokens).bucket_by_length(len, [25], [32, 32]),
-    lambda n: bucketed(map(tokens, range(n))),
+    lambda n: bucketed(map(tokens, range(n)), [25], 32),
     total,
 )
 compare(

@@ -31,6 +31,13 @@ def data_loader(fn, items, batch_size=64, *, tuned=False, **options):
     return DataLoader(_Mapped(fn, items), batch_size, **{"num_workers": CORES} | options)
 
 
+def hugging_face(builder, paths, **options):
+    """A dataset that streams local files."""
+    from datasets import load_dataset
+
+    return load_dataset(builder, data_files=paths, split="train", streaming=True, **options)
+
+
 def grain_workers(fn, n, batch_size=64, *, tuned=False):
     """Grain with a worker for each core. Tuned, they use no reader threads and buffer more.
 

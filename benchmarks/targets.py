@@ -59,6 +59,26 @@ def of_limit(least=None):
     return times("limit", least)
 
 
+def of_own_limit(least):
+    """Each of ours against the limit whose name begins with its own, so under the same loop."""
+
+    def judge(results):
+        for ours in _measured(results, "ours"):
+            for limit in _measured(results, "limit"):
+                if limit.name.startswith(ours.name):
+                    yield _ratio(ours, limit, least)
+
+    return judge
+
+
+def shares_of_limit(results):
+    """Shows what share of the limit every other contender reaches."""
+    for limit in _measured(results, "limit"):
+        for role in ("ours", "aside", "peer"):
+            for result in _measured(results, role):
+                yield _ratio(result, limit, None)
+
+
 def over_limit(most):
     """For times: at most so many milliseconds more than the limit."""
 

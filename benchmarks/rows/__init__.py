@@ -2,6 +2,7 @@
 
 _NAMES = (
     "chain", "threads", "tasks", "gil", "big", "arrays", "jpeg", "files", "get", "tar",
-    "tfrecord", "tables", "lanes", "serve", "everywhere",
+    "tfrecord", "tables", "lanes", "serve",
+    "clicks", "textbatch", "tokens", "step", "epochs", "tiny", "everywhere",
 )  # fmt: skip
 MODULES = [f"{__name__}.{name}" for name in _NAMES]

@@ -13,11 +13,12 @@ import numpy as np
 
 from benchmarks.harness import ASYNC_FOR, Row
 from benchmarks.measure import Passes, WrongOutput, warmed_up
-from benchmarks.rows import big, chain, jpeg, tables, tar
+from benchmarks.rows import big, chain, clicks, jpeg, tables, tar, textbatch, tiny
 from benchmarks.targets import at_most
 
 _TICK_SECONDS = 0.001
 _TIMES = 10
+_JOBS = [clicks.parquet, clicks.commas, textbatch.row, tiny.row]
 _IMPORT_SCRIPT = """
 import asyncio, numpy, time
 began = time.perf_counter()
@@ -90,14 +91,14 @@ def growth(workload, contender, n, repeat):
 timer = across(
     "timer",
     "a 1 ms timer on the loop of a running pipeline",
-    [jpeg.row, tar.remote, big.row],
+    [jpeg.row, tar.remote, big.row, *_JOBS],
     lateness,
     [at_most(10, "ms late (p99)")],
 )
 scale = across(
     "scale",
     "ten times the data",
-    [chain.row, tables.jsonl, tar.remote, big.row],
+    [chain.row, tables.jsonl, tar.remote, big.row, *_JOBS],
     growth,
     [at_most(11, "x time"), at_most(1.1, "x memory")],
 )
@@ -129,12 +130,12 @@ def whole_run(row, contender, n, repeat):
     return {"ms": samples, "ms the first time": [first]}
 
 
-tiny = Row(
-    "tiny",
+startup = Row(
+    "startup",
     "build and run range(10), map, filter, batch",
     size=50,
     expected=chain.expected,
     measure=whole_run,
     targets=[at_most(3, "ms")],
 )
-tiny.ours(lambda n: partial(chain.pipeline, n))
+startup.ours(lambda n: partial(chain.pipeline, n))

@@ -11,8 +11,9 @@ from functools import partial
 from itertools import chain
 
 import asyncpipe as ap
-from benchmarks import corpus
+from benchmarks import corpus, peers
 from benchmarks.harness import Row
+from benchmarks.plain import msgspec_blocks
 from benchmarks.targets import of_limit, times_best
 
 _ROWS_AT_ONCE = 2048
@@ -37,10 +38,7 @@ def table_row(part, files, least, read, builder, **tuning):
 
     @row.peer("Hugging Face", needs="datasets", share=2 / files)
     def usual(n, **options):
-        from datasets import load_dataset
-
-        paths = corpus.files(part, n)
-        return load_dataset(builder, data_files=paths, split="train", streaming=True, **options)
+        return peers.hugging_face(builder, corpus.files(part, n), **options)
 
     @row.peer("Hugging Face, Arrow batches", needs="datasets", share=1 / 2)
     def tuned(n):
@@ -63,15 +61,6 @@ def each_file(part, rows_of_file):
 def json_loads(path):
     with open(path, encoding="utf-8") as file:
         yield map(json.loads, file)
-
-
-def msgspec_blocks(path):
-    import msgspec
-
-    decoder = msgspec.json.Decoder()
-    with open(path, "rb") as file:
-        while block := file.read(1 << 17) + file.readline():
-            yield decoder.decode_lines(block)
 
 
 def dict_reader(path):

@@ -47,6 +47,12 @@ def bare_samples(stream):
     yield sample
 
 
+def bare_shards(paths):
+    for path in paths:
+        with open(path, "rb", buffering=1 << 18) as file:
+            yield from bare_samples(file)
+
+
 remote = Row(
     "tarhttp",
     "JPEG shards behind 20 ms, 50 MB/s a connection, batch(64)",
@@ -152,10 +158,4 @@ def text_tuned(n):
 
 @text.limit("a bare loop over the headers")
 def header_loop(n):
-    def one_pass():
-        for path in paths:
-            with open(path, "rb", buffering=1 << 18) as file:
-                yield from bare_samples(file)
-
-    paths = text_shards(n)
-    return one_pass
+    return partial(bare_shards, text_shards(n))

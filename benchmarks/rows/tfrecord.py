@@ -41,14 +41,19 @@ def pipeline(n):
     return ap.list_files(shards(n)).interleave(read, LANES).shuffle(SHUFFLE, seed=0).batch(BATCH)
 
 
+def tf_features():
+    import tensorflow as tf
+
+    types = {int: tf.int64, bytes: tf.string}
+    return {name: tf.io.FixedLenFeature((), types[kind]) for name, kind in FEATURES.items()}
+
+
 def tf_records(n, **interleaving):
     """The interleaved records, and the description of their features."""
     import tensorflow as tf
 
-    types = {int: tf.int64, bytes: tf.string}
-    features = {name: tf.io.FixedLenFeature((), types[kind]) for name, kind in FEATURES.items()}
     paths = tf.data.Dataset.from_tensor_slices(shards(n))
-    return paths.interleave(tf.data.TFRecordDataset, LANES, **interleaving), features
+    return paths.interleave(tf.data.TFRecordDataset, LANES, **interleaving), tf_features()
 
 
 @row.peer("tf.data", needs="tensorflow", share=1 / 8)
