@@ -7,12 +7,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, time
 from decimal import Decimal, InvalidOperation
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 _TRUTHS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
+TRUTHS = {spelled: v for k, v in _TRUTHS.items() for spelled in (k, k.upper(), k.title())}
 _SPACES = " \u00a0\u202f'\u2019"  # Between thousands.
 _GROUPED = {
     point: re.compile(
@@ -176,15 +178,40 @@ _OWN_WAY = "To read such cells your own way, give types= a function for the colu
 NUMBERS: dict[Any, Callable[[str, Spelling], Any]] = {int: _int, float: _float, Decimal: _decimal}
 DATES: dict[Any, Callable[[str, Spelling], Any]] = {date: _date, datetime: _datetime}
 KNOWN = {**NUMBERS, **DATES, bool: _bool, np.bool_: _bool}
+_DTYPES = {int: "i8", float: "f8", bool: "?", np.bool_: "?", date: "M8[D]", datetime: "M8[us]"}
 _QUICK: dict[Any, Callable[[str], Any]] = {
     int: int,
     float: float,
-    bool: {
-        spelled: v for k, v in _TRUTHS.items() for spelled in (k, k.upper(), k.title())
-    }.__getitem__,
+    bool: TRUTHS.__getitem__,
     date: date.fromisoformat,
     datetime: _iso_datetime,
 }
+
+
+def packed(values: list[Any], kind: Any, failed: Iterable[int]) -> Any:
+    """The array that pyarrow would have given, if one holds the values, or else the list.
+
+    One block of objects among arrays would turn a whole shuffle buffer into objects.
+    """
+    if kind not in _DTYPES:
+        return values
+    if kind in DATES:
+        if kind is datetime and any(value and value.tzinfo for value in values):
+            return values
+        # None becomes NaT. NumPy is slow at this, and from a list would hold the GIL throughout.
+        return np.fromiter((value for value in values), _DTYPES[kind], len(values))
+    for index in failed:  # These rows are dropped, and their None need not spoil the array.
+        values[index] = 0
+    if None in values:
+        return values
+    try:
+        return np.array(values, _DTYPES[kind])
+    except OverflowError:
+        return values
+
+
+def _without_underscores(kind: Callable[[str], Any], cell: str) -> Any:
+    return kind(cell.replace("_", "?"))
 
 
 def convert(
@@ -194,8 +221,10 @@ def convert(
     careful = KNOWN.get(kind)
     quick = _QUICK.get(kind)
     commas = spelling.decimal == "," or spelling.hint_of_commas
-    if kind in NUMBERS and ("_" in "".join(cells) or (kind is float and commas)):
+    if kind is float and commas:
         quick = None
+    elif kind in (int, float) and "_" in "".join(cells):
+        quick = partial(_without_underscores, kind)
     values: list[Any] = []
     errors: dict[int, Exception] = {}
     while len(values) < len(cells):
