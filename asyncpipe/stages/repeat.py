@@ -44,7 +44,12 @@ class Repeat(Node):
         is_short = 0 < (source.length or 0) <= _SHORT and not (
             traits.makes_calls or traits.on_demand
         )
-        if is_short and source.indexed and isinstance(source, Indexed):
+        if (
+            is_short
+            and source.indexed
+            and isinstance(source, Indexed)
+            and not context.lineage.split
+        ):
             return self._many_at_once(context, source, state)
 
         def open_round(number: int, state: State) -> Stream:
