@@ -115,9 +115,9 @@ class Indexed(Node):
         order, take, element_bytes, least = await self.index(context)
         position, upstream, pace = order.resume(state), self.meters(context.meter), Pace(context)
         if split := context.lineage.split:
-            count, place = max(0, order.length - position), split.places(position)
-            whole, order = order, order.through(position + split.own_among(count), place)
-            next_start = split.start + count
+            left, place = max(0, order.length - position), split.places(position)
+            whole, order = order, order.through(position + split.own_among(left), place)
+            next_start = split.start + left
             if order.tag not in split.tags:
                 split.tags.append(order.tag)
         while position < order.length:

@@ -70,6 +70,7 @@ def splittable(rng, hazard):
     pipe = rng.choice([ap.range(count), ap.from_iterable(list(range(count)))])
     pipe = rng.choice([pipe, ap.from_arrays(np.arange(count)), pipe.skip(3), pipe.take(30)])
     pipe = rng.choice([pipe, pipe.shuffle(), pipe.shuffle(seed=1).shard(2, 1, remainder="pad")])
+    pipe = rng.choice([pipe, pipe, pipe.repeat(2), pipe.enumerate().map(lambda pair: pair[1])])
     pipe = pipe.map(hazard, **rng.choice([{}, {"executor": "thread", "concurrency": 2}]))
     stages = [
         lambda p: p.random_map(lambda x, rng: [plain(x), int(rng.integers(99))]),
@@ -134,6 +135,11 @@ def test_each_worker_calls_only_for_its_own_batches(tmp_path):
     assert np.concatenate([numbers for numbers, _ in batches]).tolist() == list(range(50))
     pids = [pid for _, own in batches for pid in set(own)]
     assert pids == [*pids[:3] * 4, pids[0]] and len({*pids, os.getpid()}) == 4
+
+
+def test_turns_go_on_through_rounds_that_are_shorter_than_one():
+    pipe = ap.from_arrays(np.arange(3)).shuffle(seed=0).repeat().enumerate().batch(8)
+    assert trace(moved(pipe, 3), epoch=0) == trace(pipe, epoch=0)
 
 
 def test_a_function_of_lists_gets_the_same_lists():
