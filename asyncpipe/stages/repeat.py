@@ -44,12 +44,8 @@ class Repeat(Node):
         is_short = 0 < (source.length or 0) <= _SHORT and not (
             traits.makes_calls or traits.on_demand
         )
-        if (
-            is_short
-            and source.indexed
-            and isinstance(source, Indexed)
-            and not context.lineage.split
-        ):
+        is_whole = context.lineage.split is None
+        if is_short and is_whole and source.indexed and isinstance(source, Indexed):
             return self._many_at_once(context, source, state)
 
         def open_round(number: int, state: State) -> Stream:
