@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from asyncpipe.core.context import Context, Shared
 
 # On a thread: all that a node's `run` would give, or None unless that is little and has no fault.
-WholeReader = Callable[["Context"], list[Chunk] | None]
+WholeReader = Callable[["Context"], Chunk | None]
 
 ENDLESS = math.inf
 MOST_DEPTH = 128  # Each stage in a row takes a few frames of Python's stack.

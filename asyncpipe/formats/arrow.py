@@ -22,19 +22,20 @@ def to_column(column: Any) -> Block:
     kind = column.type
     if pa.types.is_dictionary(kind) and kind.value_type in _TEXT:
         return to_column(column.dictionary_decode())
-    if kind in _TEXT:
-        return Values(column.to_numpy(zero_copy_only=False))
     if kind in _TIMES:
-        times = column.to_numpy(zero_copy_only=False)
+        unit = getattr(kind, "unit", "D")
+        times = _stored(column, f"i{kind.byte_width}").astype(f"M8[{unit}]")
+        if column.null_count:
+            times[_are_null(column)] = "NaT"
         days = times.astype("M8[D]")
         if not ((days < _FIRST_DAY) | (days > _LAST_DAY)).any():
             return Values(times)
     elif (numbers := _numbers(column)) is not None:
         return Values(numbers)
-    elif is_number(kind) and column.null_count and kind != pa.float16():
-        zero = False if kind == pa.bool_() else 0
-        objects = column.fill_null(zero).to_numpy(zero_copy_only=False).astype(object)
-        objects[column.is_null().to_numpy(zero_copy_only=False)] = None
+    elif is_number(kind):
+        objects = _stored_numbers(column).astype(object)
+        if column.null_count:
+            objects[_are_null(column)] = None
         return Values(objects)
     elif is_ragged(column):
         return _lists(column)
@@ -55,8 +56,34 @@ def _numbers(column: Any) -> Any:
         return None if inner is None else inner.reshape(-1, kind.list_size, *inner.shape[1:])
     if not is_number(kind):
         return None
-    numbers = column.to_numpy(zero_copy_only=False)
+    numbers = _stored_numbers(column)
     return None if kind == pa.uint64() and numbers.max(initial=0) >> 63 else numbers
+
+
+def _stored_numbers(column: Any) -> Any:
+    """Read from Arrow's memory, since `to_numpy` first imports pandas. Gaps have any value."""
+    kind = column.type
+    if kind == pa.bool_():
+        return _bits(column, column.buffers()[1])
+    letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
+    return _stored(column, f"{letter}{kind.byte_width}")
+
+
+def _stored(column: Any, dtype: str, extra: int = 0) -> Any:
+    if not len(column):
+        return np.zeros(extra, dtype)
+    stop = column.offset + len(column) + extra
+    return np.frombuffer(column.buffers()[1], dtype, stop)[column.offset :]
+
+
+def _are_null(column: Any) -> Any:
+    return ~_bits(column, column.buffers()[0])
+
+
+def _bits(column: Any, buffer: Any) -> Any:
+    first, skip = divmod(column.offset, 8)
+    packed = np.frombuffer(buffer or b"", np.uint8)[first:]
+    return np.unpackbits(packed, count=skip + len(column), bitorder="little")[skip:].view(bool)
 
 
 def _lists(column: Any) -> Block:
@@ -68,7 +95,7 @@ def _lists(column: Any) -> Block:
 
 def edges_of(column: Any) -> list[int]:
     """Where each list begins and ends among the flattened values."""
-    offsets = column.offsets.to_numpy()
+    offsets = _stored(column, "i4" if pa.types.is_list(column.type) else "i8", extra=1)
     edges: list[int] = (offsets - offsets[0]).tolist()
     return edges
 
@@ -105,7 +132,7 @@ def to_arrays(batch: Any) -> dict[str, Any]:
 def _to_array(column: Any) -> Any:
     kind = column.type
     if is_number(kind) and not column.null_count:
-        return column.to_numpy(zero_copy_only=False, writable=True)
+        return _stored_numbers(column).copy()
     if is_ragged(column):
         return pieces(_to_array(column.flatten()), edges_of(column))
     if pa.types.is_fixed_size_list(kind) and not column.null_count:

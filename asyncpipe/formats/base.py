@@ -155,6 +155,10 @@ class Format:
         """The compression of a file that starts with these bytes."""
         return compression.recognise(head)
 
+    def parse_tiny(self, data: bytes) -> Records | None:
+        """A whole file of a few records, if there is a quicker way than `parse` and no doubt."""
+        return None
+
     def parse(self, source: Source, start: Position, url: str) -> Parse[None]:
         raise NotImplementedError
 

@@ -35,6 +35,9 @@ class JsonLines(Lines):
                 f"{excerpt(line)} is not JSON ({error.msg}, column {error.colno}). {_hint(line)}"
             ) from None
 
+    def each(self, lines: list[bytes]) -> list[Any]:
+        return list(map(_DECODER.decode, lines))
+
     def many(self, data: memoryview, ends: Offsets) -> tuple[list[Any], Offsets | None] | None:
         codes = np.frombuffer(data, np.uint8)
         starts = np.concatenate(((0,), ends[:-1]))

@@ -12,6 +12,7 @@ from asyncpipe.formats.base import Fault, Format, Parse, Position, Records, Sour
 
 LF, CR = b"\n\r"
 BLANK = object()  # Stands for a line that holds no record.
+_TINY_BYTES = 8 << 10  # Below this, calling NumPy costs more than it saves.
 
 Offsets = NDArray[np.intp]
 
@@ -69,6 +70,23 @@ class Lines(Text):
         lines = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")
         lines.pop()
         return lines, None
+
+    def each(self, lines: list[bytes]) -> list[Any]:
+        """A record for each line; a ValueError if in doubt."""
+        return list(map(bytes.decode, lines))
+
+    def parse_tiny(self, data: bytes) -> Records | None:
+        if not 0 < len(data) <= _TINY_BYTES or CR in data or data.startswith(codecs.BOM_UTF8):
+            return None
+        lines = data.removesuffix(b"\n").split(b"\n")
+        try:
+            items = self.each(lines)
+        except (ValueError, RecursionError):
+            return None
+        end = 0
+        ends = [end := end + len(line) + 1 for line in lines]
+        ends[-1] = len(data)
+        return Records(items, ends, range(1, len(lines) + 1))
 
     def parse(self, source: Source, start: Position, url: str) -> Parse[None]:
         yield from source.resume(start)

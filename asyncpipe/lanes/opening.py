@@ -11,7 +11,7 @@ import numpy as np
 
 from asyncpipe.calls.iterables import count_elements, read_iterable, traits_of
 from asyncpipe.calls.iterators import too_short
-from asyncpipe.core.chunk import After, Chunk, State, Stream, counted, join, refused
+from asyncpipe.core.chunk import After, Chunk, State, Stream, counted, refused
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ElementError, StateError
 from asyncpipe.core.meter import LANE
@@ -174,8 +174,8 @@ def read_if_small(result: Any, context: Context) -> Any:
     if isinstance(result, Plan) and (read := result._node.whole_reader()):
         node, began = result._node, perf_counter()
         with suppress(Exception):
-            if not admit(context, node.traits) and (chunks := read(context)):
-                items, after, _ = join(chunks)
+            if not admit(context, node.traits) and (chunk := read(context)):
+                items, after, _ = chunk
                 chunk = Chunk(items, partial(_state, _hash_of_stages(node), after))
                 return Whole(node.name, node.kind, chunk, perf_counter() - began)
     return result

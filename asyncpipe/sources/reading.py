@@ -47,30 +47,39 @@ class ReadStream(FileNode):
         is_plain = is_local(self.file) and self._format.encoding == "utf-8" and not self.content
         return self._read_whole if is_plain else None
 
-    def _read_whole(self, context: Context) -> list[Chunk] | None:
+    def _read_whole(self, context: Context) -> Chunk | None:
         if (small := local.read_small(self.file, FIRST_BYTES)) is None:
             return None
-        (rest, version), source, records = small, Source(self._limit), []
-        if codec := self._format.codec(rest[:HEAD_SIZE]):
+        data, version = small
+        if codec := self._format.codec(data[:HEAD_SIZE]):
             inflater = Inflater(codec)
-            inflater.feed(rest)
-            rest = inflater.inflate()
+            inflater.feed(data)
+            data = inflater.inflate()
             if not inflater.hungry:
                 return None
             inflater.finish()
-        if len(rest) > min(PARSE_BYTES, self._limit):
+        if len(data) > PARSE_BYTES or len(data) > self._limit:
             return None
+        if tiny := self._format.parse_tiny(data):
+            chunk = _chunk(version, codec is None, 0, tiny)
+        elif records := self._parse_whole(data):
+            chunk = _joined(records, version, codec is None, 0)
+        else:
+            return None
+        if context.files_read is not None:
+            context.files_read[self.file] = version
+        return self.with_version(context, version, chunk)
+
+    def _parse_whole(self, data: bytes) -> list[Records] | None:
+        source, records = Source(self._limit), []
         for output in run_jobs(self._format.parse(source, Position(), shown(self.file))):
             if output is None:
-                source.view, source.ended, rest = memoryview(rest), not rest, b""
+                source.view, source.ended, data = memoryview(data), not data, b""
             elif isinstance(output, Fault):
                 return None
             else:
                 records.append(output)
-        if context.files_read is not None:
-            context.files_read[self.file] = version
-        chunks = _chunks(records, version, codec is None, 0)
-        return [self.with_version(context, version, chunk) for chunk in chunks]
+        return records
 
     async def run(self, context: Context, state: State) -> Stream:
         version, seeks, offset, line, skipped = _State(*without_note(state)[0] or ())
@@ -83,7 +92,7 @@ class ReadStream(FileNode):
                 if isinstance(output, Fault):
                     skipped = await self._skip(context, skipped, output)
                 else:
-                    chunk = join(_chunks(output, feed.version, feed.seeks, skipped))
+                    chunk = _joined(output, feed.version, feed.seeks, skipped)
                     context.meter.failures_in_a_row = 0
                     yield self.with_version(context, feed.version, chunk)
                     del chunk
@@ -99,10 +108,13 @@ class ReadStream(FileNode):
         return await self.skip(context, skipped, fault.error or cause, where, fault.record)
 
 
-def _chunks(
-    records: Iterable[Records], version: str | None, seeks: bool, skipped: int
-) -> list[Chunk]:
-    return [Chunk(items, partial(_state, version, seeks, skipped, *at)) for items, *at in records]
+def _joined(records: Iterable[Records], version: str | None, seeks: bool, skipped: int) -> Chunk:
+    return join([_chunk(version, seeks, skipped, each) for each in records])
+
+
+def _chunk(version: str | None, seeks: bool, skipped: int, records: Records) -> Chunk:
+    items, ends, lines = records
+    return Chunk(items, partial(_state, version, seeks, skipped, ends, lines))
 
 
 def _state(
