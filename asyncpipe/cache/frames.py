@@ -26,6 +26,7 @@ from asyncpipe.core.history import (
 )
 from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.threads import off_loop
+from asyncpipe.elements.tabulating import as_table
 
 T = TypeVar("T")
 
@@ -91,8 +92,8 @@ def _state(start: int, checks: list[int] | None, histories: Any, index: int) -> 
 class Filling:
     """Gathers pickles into frames. If the disk fails, the pass goes on without a cache."""
 
-    def __init__(self, context: Context, path: Path | None) -> None:
-        self._context, self._path = context, path
+    def __init__(self, context: Context, path: Path | None, *, as_columns: bool) -> None:
+        self._context, self._path, self._as_columns = context, path, as_columns
         self._writer = MemoryWriter() if path is None else None
         self._failed = False
         self._pickles: list[bytes] = []
@@ -102,7 +103,10 @@ class Filling:
     async def add(self, entry: Entry) -> None:
         if self._failed:
             return
-        items, fields = entry.items, tuple(entry)
+        items = entry.items
+        if self._as_columns and isinstance(items, list):
+            items = as_table(items, flat=True)
+        fields = tuple(entry._replace(items=items))
         try:
             heavy = weigh_all(items) > _FRAME_BYTES
             try:

@@ -83,7 +83,7 @@ class Cache(Node):
             raise went_another_way("cache", None, log)
 
     def needs_of_input(self, needs: Needs) -> Needs:
-        return Needs(columns=self._path is None)
+        return Needs(columns=True, unseen=needs.unseen) if self._path is None else Needs()
 
     async def _find(self, context: Context, freshness: Freshness, log: FileLog) -> Stored | None:
         if self._path is None:
@@ -100,7 +100,8 @@ class Cache(Node):
         return None
 
     async def _fill(self, context: Context, freshness: Freshness, log: FileLog) -> Stream:
-        filling, position = Filling(context, self._path), 0
+        as_columns = self._path is None and self.needs.unseen and not self.traits.may_be_live
+        filling, position = Filling(context, self._path, as_columns=as_columns), 0
         async for chunk in context.open_ahead(self.source, None):
             entry = Entry.of(chunk, is_lossy=context.status.lossy, reads_files=bool(log))
             await filling.add(entry)

@@ -85,7 +85,7 @@ class Calling(Node):
         is_exact = self.one_for_one and calls.on_error == "raise" and calls.ordered
         most = needs.most if is_exact else None
         if calls.works_ahead:
-            return Needs(most_ahead=calls.buffer_size, most=most)
+            return Needs(most_ahead=calls.buffer_size, most=most, buffered=True)
         return needs.passed_on()._replace(most=most)
 
     def reshard(self, states: list[State], dealt: int) -> tuple[int, State]:

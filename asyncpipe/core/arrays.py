@@ -1,15 +1,17 @@
 """Large host arrays whose memory is used again, since fresh pages cost more than the copy."""
 
 import math
+import struct
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 _SPARE_BLOCKS = 8
+_STRUCT_CODES = {int: "q", float: "d", bool: "?"}
 
 
 def _private_block(size: int) -> NDArray[np.uint8]:
@@ -21,6 +23,17 @@ def stack_arrays(allocate: Callable[..., Any], arrays: list[Any], dtype: DTypeLi
     if (stack := getattr(allocate, "stack", None)) is not None:
         return stack(arrays, dtype)
     return copy_rows(arrays, allocate((len(arrays), *arrays[0].shape), dtype))
+
+
+def from_numbers(values: Sequence[Any], kind: Any) -> NDArray[Any] | None:
+    """Python's integers, floats or truth values as an array; None if an integer does not fit."""
+    code = _STRUCT_CODES[kind]
+    array = np.empty(len(values), kind)
+    try:  # Twice as fast as np.fromiter.
+        struct.pack_into(f"{len(values)}{code}", array.data, 0, *values)
+    except struct.error:
+        return None
+    return array
 
 
 def copy_rows(arrays: list[Any], out: NDArray[Any]) -> NDArray[Any]:

@@ -32,6 +32,7 @@ class Columnar:
 
     __slots__ = ()
 
+    fields = 1  # How many arrays or lists a batch of it has.
     blocks_thread = False  # Reading it may wait for a disk.
 
     def __len__(self) -> int:

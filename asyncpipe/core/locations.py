@@ -43,6 +43,8 @@ def scrubbed(text: str) -> str:
 
 def identity(file: str) -> str:
     """A short hash that tells `?id=1` from `?id=2`, but outlives a renewed signature."""
+    if "://" not in file:
+        return digest(str(file), "")
     query = web[3] if (web := _WEB.match(file)) else ""
     if _SIGNATURE.search(query):
         query = "&".join(part for part in query.split("&") if not _SIGNING.match(part))

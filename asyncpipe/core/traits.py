@@ -52,24 +52,26 @@ class Needs(NamedTuple):
     held: bool = True  # An element may still be in use when the next one is made.
     most_ahead: int | None = None  # The size of the nearest buffer that the user has bounded.
     most: int | None = None  # No more elements than these will be used.
+    buffered: bool = False  # The user has asked a later stage to read ahead.
     last: bool = False  # Nothing downstream depends on where a batch ends.
     batch_size: int = 0  # The next stage stacks this many elements at a time.
     columns: bool = False  # It takes any block. Otherwise it is given lists.
+    unseen: bool = False  # No rows will be made, so even rows are worth turning into columns.
     lazy: bool = False  # Elements may stay in their source's arrays until the default collate.
     # Given the context, what makes the arrays of a batch as np.empty does.
     allocator: Callable[[Any], Callable[..., Any]] | None = None
 
     def passed_on(self) -> Needs:
         """For the input of a stage that hands each element on before it asks for another."""
-        return Needs(self.held, self.most_ahead)
+        return Needs(self.held, self.most_ahead, buffered=self.buffered)
 
     def moved(self) -> Needs:
         """The same, if that stage never looks at an element."""
-        return Needs(self.held, self.most_ahead, columns=self.columns, lazy=self.lazy)
+        return self.merged()._replace(lazy=self.lazy)
 
     def merged(self) -> Needs:
         """The same, if it puts the elements of several sources in one stream."""
-        return Needs(self.held, self.most_ahead, columns=self.columns)
+        return self.passed_on()._replace(columns=self.columns, unseen=self.unseen)
 
 
 CONSUMER_NEEDS = Needs(held=False, last=True)

@@ -4,13 +4,12 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, chain, pairwise
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from asyncpipe.core import blocks
-from asyncpipe.core.arrays import stack_arrays
+from asyncpipe.core.arrays import from_numbers, stack_arrays
 from asyncpipe.core.blocks import Block, Path, Stacking
 from asyncpipe.core.errors import ElementError
 from asyncpipe.core.tree import branches, rebuild
@@ -21,6 +20,7 @@ _PYTHON_DTYPES = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.
 _PYTHON_NUMBERS = frozenset(_PYTHON_DTYPES)
 _PLAIN_LEAVES = _PYTHON_NUMBERS | {str, bytes, list, np.ndarray}
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64, np.void)
+_FEW = 64
 _EXACT_IN_FLOAT = 1 << 53
 
 
@@ -41,8 +41,7 @@ def combine(items: list[Any], leaf: Callable[[list[Any], set[type], Path], Any],
             columns = map(list, zip(*items, strict=True))
         elif type(first) is dict:
             try:
-                rows = map(itemgetter(*first), items) if len(first) > 1 else None
-                columns = rows and list(map(list, zip(*rows, strict=True)))
+                columns = [[item[key] for item in items] for key in first]
             except KeyError:
                 columns = None
     if columns is None:
@@ -155,6 +154,9 @@ def some_of(values: set[Any]) -> str:
 def _from_numbers(values: list[Any], kinds: set[type], path: Path) -> Any:
     if len(kinds) == 1:
         kind = type(values[0])
+        is_many = len(values) > _FEW and kind is not complex
+        if is_many and (numbers := from_numbers(values, kind)) is not None:
+            return numbers
     else:
         kind = next((kind for kind in (complex, float, int) if kind in kinds), float)
     try:

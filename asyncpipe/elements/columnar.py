@@ -51,7 +51,10 @@ class _OneArray(Columnar):
         return self._like(gathered(self.array, indices))
 
     def put(self, indices: Indices, block: Self) -> None:
-        self.array[indices] = block.array
+        array, rows = self.array, block.array
+        if array.ndim > 1 and array.size and array.dtype.kind in WIDE and array.flags.c_contiguous:
+            array, rows = _whole_rows(array), _whole_rows(np.ascontiguousarray(rows))
+        array[indices] = rows
 
     def concat(self, others: Sequence[Self]) -> Self:
         arrays = [self.array, *(other.array for other in others)]
@@ -178,6 +181,11 @@ def gathered(array: Any, indices: Indices) -> Any:
 def stacks_as_it_is(array: Any) -> bool:
     """Whether the default collate makes this very array of its rows. Text gives lists."""
     return bool(array.ndim > 1 or (array.dtype.kind not in "OSUT" and array.dtype.isnative))
+
+
+def _whole_rows(array: Any) -> Any:
+    """A view with one item for each row, which NumPy then copies in one piece."""
+    return np.ndarray(len(array), f"V{array[:1].nbytes or 1}", array)
 
 
 def _copied(array: Any, dtype: Any, how: Stacking) -> Any:

@@ -89,6 +89,10 @@ class Fields(Columnar):
         return sum(getattr(part, "width", 1) for part in self._parts)
 
     @property
+    def fields(self) -> int:  # type: ignore[override]
+        return len(self._layout.keys)
+
+    @property
     def blocks_thread(self) -> bool:  # type: ignore[override]
         return any(getattr(part, "blocks_thread", False) for part in self._parts)
 

@@ -24,6 +24,7 @@ _MOST_SUSPECTS = 64
 _LARGE = 8 << 20
 _LARGEST = 256 << 20  # A part this large is a table that many results refer to.
 _REST = 30  # After a check of a job, this many times as long passes before the next.
+_SLOW_LOOK_SECONDS = 0.0002
 
 # What becomes of a result that has to be delivered before anything is known of its maker.
 Undecided = Literal["original", "copy arrays", "copy"]
@@ -87,7 +88,7 @@ class Guard:
         self._sliced: list[Any] = []
         self._last_parts: list[Any] = []
         self._constants: set[int] = set()
-        self._next_check = 0.0
+        self._next_check = self._next_look = 0.0
         self._error: Reused | None = None
         self._lock = threading.RLock()
 
@@ -205,6 +206,13 @@ class Guard:
         ends = [each for each in results[-WATCHED_CALLS:] if not isinstance(each, NoResult)][-2:]
         if self.checks_all or not ends or type(ends[-1]) in snapshots.SCALARS:
             return
+        if (began := perf_counter()) < self._next_look and before is None:
+            return
+        self._look_at_ends(ends, argument, before)
+        if (seconds := perf_counter() - began) > _SLOW_LOOK_SECONDS:  # Results with many parts.
+            self._next_check = self._next_look = began + _REST * seconds
+
+    def _look_at_ends(self, ends: list[Any], argument: Any, before: list[_Suspect] | None) -> None:
         parts = _parts_to_watch(ends[-1:], argument, known=2)
         again = set(map(snapshots.address_of, parts))
         earlier = _parts_to_watch(ends[:-1], None, known=2) if parts else []

@@ -20,6 +20,8 @@ _FLAT = (bytearray, array, set)
 _STREAMS = (BytesIO, StringIO)
 _DEEPEST = 5
 _MOST_CHILDREN = 256
+_FEW = 16
+_NUMBERS = (int, float)
 _MOST_PARTS = 2048
 
 
@@ -94,7 +96,10 @@ def _children(value: Any) -> dict[Any, Any]:
     if isinstance(value, dict):
         return dict(islice(dict.items(value), _MOST_CHILDREN))
     if isinstance(value, (list, deque, tuple)):
-        return dict(enumerate(islice(value, _MOST_CHILDREN)))
+        first = list(islice(value, _MOST_CHILDREN))
+        if len(first) > _FEW and all(type(each) in _NUMBERS for each in first[:: len(first) // 4]):
+            return {}  # Tokens or the like, which take too long to look through.
+        return dict(enumerate(first))
     # The memory of another library's array may still be waiting for a device to fill it.
     if can_copy(value) or hasattr(type(value), "__del__") or hasattr(type(value), "__dlpack__"):
         return {}

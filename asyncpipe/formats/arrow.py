@@ -11,6 +11,7 @@ from asyncpipe.elements.fields import Fields
 
 _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _TIMES = (pa.date32(), pa.timestamp("s"), pa.timestamp("ms"), pa.timestamp("us"))
+_MOST_OBJECTS = 1 << 15
 _FIRST_DAY, _LAST_DAY = np.datetime64("0001-01-01"), np.datetime64("9999-12-31")  # Python's.
 
 
@@ -109,12 +110,12 @@ def is_ragged(column: Any) -> bool:
     return (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and not column.null_count
 
 
-def objects_in(batch: Any) -> int:
-    """About how many Python objects `to_block` makes, which is what it takes long for."""
-    return sum(map(_objects_in, batch.columns))
+def rows_at_once(batch: Any) -> int:
+    return max(1, _MOST_OBJECTS * len(batch) // max(1, sum(map(_objects_in, batch.columns))))
 
 
 def _objects_in(column: Any) -> int:
+    """About how many Python objects `to_column` makes, which is what it takes long for."""
     kind = column.type
     if kind in _TIMES or (is_number(kind) and not column.null_count):
         return 0

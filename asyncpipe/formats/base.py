@@ -155,6 +155,10 @@ class Format:
         """The compression of a file that starts with these bytes."""
         return compression.recognise(head)
 
+    def for_batches(self) -> "Format":
+        """The same records, where they will only be moved and stacked."""
+        return self
+
     def parse_tiny(self, data: bytes) -> Records | None:
         """A whole file of a few records, if there is a quicker way than `parse` and no doubt."""
         return None
@@ -168,6 +172,19 @@ def run_jobs(outputs: Iterable[Output | None]) -> Iterator[Records | Fault | Non
     for output in outputs:
         if isinstance(output, Job):
             yield from output.run()
+        else:
+            yield output
+
+
+def parse_bytes(
+    form: Format, data: bytes, start: Position, limit: int | None = None, url: str = ""
+) -> Iterator[Records | Fault]:
+    """The records of `data`, which stands at `start` in a file that ends with it."""
+    source, rest = Source(limit or len(data)), memoryview(data)
+    source.offset, step = start.offset, min(form.most_bytes, source.limit)
+    for output in run_jobs(form.parse(source, start, url)):
+        if output is None:
+            source.view, source.ended, rest = rest[:step], not rest, rest[step:]
         else:
             yield output
 

@@ -74,9 +74,11 @@ class SlabReader:
         self._plan, self._slab, self._data, self._start = plan, slab, data, start
 
     def read(self) -> Iterator[Records | Fault]:
-        """Parses at once, but makes the blocks only as they are taken."""
+        """Parses at once, but makes Python objects only as the blocks are taken."""
         stretches = list(self._stretches(range(len(self._slab.ends))))
-        return chain.from_iterable(map(self._outputs, stretches))
+        outputs = chain.from_iterable(map(self._outputs, stretches))
+        has_objects = any(_holds_objects(column) for each in stretches for column in each.columns)
+        return outputs if has_objects else iter(list(outputs))
 
     def _stretches(self, rows: range) -> Iterator[_Stretch]:
         start, stop = self._slab.bounds[rows.start], self._slab.bounds[rows.stop]

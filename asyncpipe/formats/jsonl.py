@@ -6,7 +6,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from asyncpipe.formats.base import excerpt
+from asyncpipe.core.blocks import Block
+from asyncpipe.elements.tabulating import as_table
+from asyncpipe.formats.base import PARSE_BYTES, Parse, Position, Records, Source, excerpt
+from asyncpipe.formats.json_table import read_table
 from asyncpipe.formats.text import BLANK, CR, LF, Lines, Offsets
 
 _DECODER = msgspec.json.Decoder()
@@ -38,7 +41,7 @@ class JsonLines(Lines):
     def each(self, lines: list[bytes]) -> list[Any]:
         return list(map(_DECODER.decode, lines))
 
-    def many(self, data: memoryview, ends: Offsets) -> tuple[list[Any], Offsets | None] | None:
+    def many(self, data: memoryview, ends: Offsets) -> tuple[Block, Offsets | None] | None:
         codes = np.frombuffer(data, np.uint8)
         starts = np.concatenate(((0,), ends[:-1]))
         last = ends - 2
@@ -53,8 +56,40 @@ class JsonLines(Lines):
             if not (whole | blank).all():
                 return None
             kept = np.flatnonzero(whole)
-        items = _DECODER.decode_lines(data)
+        items = self._decode_lines(data)
         return (items, kept) if len(items) == len(ends if kept is None else kept) else None
+
+    def _decode_lines(self, data: memoryview) -> Block:
+        return _DECODER.decode_lines(data)
+
+    def for_batches(self) -> "JsonLines":
+        return _JsonColumns(self.encoding)
+
+
+class _JsonColumns(JsonLines):
+    """Gives columns until the objects of its one file turn out to be unlike."""
+
+    most_records, most_bytes = 8192, PARSE_BYTES
+
+    def __init__(self, encoding: str) -> None:
+        super().__init__(encoding)
+        self._model: Any = None  # The last line that was read on its own.
+        self._are_alike = True
+
+    def one(self, line: str) -> Any:
+        self._model = super().one(line)
+        return self._model
+
+    def _decode_lines(self, data: memoryview) -> Block:
+        table = read_table(data, self._model) if self._are_alike else None
+        return super()._decode_lines(data) if table is None else table
+
+    def parse(self, source: Source, start: Position, url: str) -> Parse[None]:
+        for output in super().parse(source, start, url):
+            if self._are_alike and type(output) is Records and isinstance(output.items, list):
+                output = output._replace(items=as_table(output.items))
+                self._are_alike = not isinstance(output.items, list)
+            yield output
 
 
 def _hint(line: str) -> str:

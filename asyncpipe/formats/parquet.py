@@ -16,6 +16,7 @@ DAMAGE = (FormatError, pa.ArrowException, OSError, ValueError, OverflowError)
 
 _BATCH_BYTES = 4 << 20
 _MOST_BATCH_ROWS = 1 << 14
+_MOST_BATCH_CELLS = 3 << 17
 _LARGEST_GAP = 1024  # Ranges this close are read as one.
 # Until this version, parquet-mr left the dictionary page's header out of a column's size, so
 # pyarrow reads a little past each column in its files.
@@ -61,6 +62,7 @@ class Decoder:
         prefixes = tuple(f"{name}." for name in columns or names)
         paths = (f"{metadata.schema.column(i).path}." for i in range(metadata.num_columns))
         leaves = [i for i, path in enumerate(paths) if path.startswith(prefixes)]
+        self._width = len(leaves) or 1
         overread = _OVERREAD if _understates_sizes(metadata.created_by or "") else 0
         self.groups = [
             _describe(number, metadata.row_group(number), leaves, overread)
@@ -70,7 +72,8 @@ class Decoder:
     def batches(self, group: RowGroup, pieces: Pieces, skip: int, size: int) -> Iterator[Any]:
         """The group's rows after the first `skip`, in tables of a multiple of `size` rows."""
         self._source.pieces = pieces
-        rows = max(1, min(_MOST_BATCH_ROWS, _BATCH_BYTES // group.row_bytes) // size) * size
+        fitting = min(_MOST_BATCH_CELLS // self._width, _BATCH_BYTES // group.row_bytes)
+        rows = max(1, min(_MOST_BATCH_ROWS, fitting) // size) * size
         seen = 0
         for batch in self._file.iter_batches(
             rows, [group.number], self._columns, use_threads=False

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.errors import ArgumentError, FormatError
 from asyncpipe.formats.base import Fault, Format, Parse, Position, Records, Source, sift
 
@@ -64,7 +65,7 @@ class Lines(Text):
         """The record of a line, or BLANK; a ValueError gives the cause of a fault."""
         return line
 
-    def many(self, data: memoryview, ends: Offsets) -> tuple[list[Any], Offsets | None] | None:
+    def many(self, data: memoryview, ends: Offsets) -> tuple[Block, Offsets | None] | None:
         """The records of whole lines and, unless all have one, which lines; None if in doubt."""
         text = str(data, "utf-8")
         lines = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")

@@ -33,6 +33,7 @@ _LONG_LANES_AHEAD = 8
 _LONG_LANE_BYTES = 16 << 20
 _STARVED = 0.1
 _MOST_CALLS_AHEAD = 512
+_START_SECONDS, _IDLE_SECONDS = 0.03, 0.002
 _FEW = 16  # Fewer short lanes are quicker to take one by one.
 _LONGEST_BEGUN = 4096
 _SLOW_DISK_SECONDS = 0.001  # For one small file.
@@ -84,6 +85,7 @@ class LanePool:
         self._node, self._how, self._replay = node, how, replay
         self._context = opening.lanes_context(context, node)
         self.finished = finished
+        self._needs = Needs(columns=node.needs.columns, unseen=node.needs.unseen)
         self._saved = {slot[0]: (index, slot[1]) for index, slot in enumerate(slots) if slot}
         self._slots: list[OpenLane | None] = [None] * len(slots)
         self._is_restored = replay.newest == replay.oldest
@@ -91,6 +93,7 @@ class LanePool:
         self.upcoming: deque[OpenLane | ShortLanes] = deque()
         self._ahead = context.learned(Ahead)
         self._short_waiting = self._short_bytes = 0  # How many are upcoming, and the size of one.
+        self._is_under_way = how.remote or how.concurrency is not None
         self._slow_until = 0  # Small files before this position are opened concurrently.
         self.exhausted = False
         self._error: BaseException | None = None
@@ -128,9 +131,16 @@ class LanePool:
     async def wait(self) -> None:
         # More lanes help only where the loop was idle, not where it was busy parsing.
         began = perf_counter() - thread_time()
-        await self._arrived.wait()
+        await self._arrived.wait(None if self._is_under_way else _IDLE_SECONDS)
+        if perf_counter() - thread_time() - began > _IDLE_SECONDS / 2:
+            self._get_under_way()
         if len(self._open) >= self._capacity and not self._blameless:
             self._waited += perf_counter() - thread_time() - began
+
+    def _get_under_way(self) -> None:
+        """Until a lane waits or ends, parsing later ones would only delay the first elements."""
+        self._is_under_way = True
+        self._closed_one.wake()
 
     def admit(self) -> OpenLane | None:
         """The next lane, if it is open yet. The input's error is raised in its place."""
@@ -204,7 +214,7 @@ class LanePool:
         except BaseException as error:
             raise locate(error, self._context, f"in the lane of element {lane.mark.position}")  # noqa: B904
         self._open.remove(lane)
-        self._closed_one.wake()
+        self._get_under_way()
         if self._tuner is not None and lane.buffer is not None:
             ahead = self._tuner.record(lane.opened_at, perf_counter(), lane.given, self._waited)
             if lane.buffer.bytes_read > _LONG_LANE_BYTES:  # More would only wait, buffers full.
@@ -275,6 +285,9 @@ class LanePool:
         # Short lanes cost little to have open. But a message that is taken early may be lost.
         if is_short and not context.status.input_may_be_live:
             extra = min(self._ahead.calls, MOST_BYTES // (self._short_bytes + 1))
+        if not (self._is_under_way or is_short) and len(self._open) >= self._how.cycle_length:
+            await self._closed_one.wait(_START_SECONDS)
+            self._is_under_way = True
         while (room := self._capacity + extra - len(self._open) - self._short_waiting) <= 0:
             await self._closed_one.wait()
         opening.lane_stop(context).check()
@@ -290,9 +303,7 @@ class LanePool:
             stream = (
                 result.run(context, state)
                 if self._how.remote
-                else opening.open_lane(
-                    context, result, state, Needs(columns=self._node.needs.columns)
-                )
+                else opening.open_lane(context, result, state, self._needs)
             )
             lane.buffer = Buffer(
                 context, stream, arrived=self._arrived, limit=self._reading, one_of_many=True

@@ -26,6 +26,7 @@ class FromIterable(Node):
         elif hasattr(source, "__len__") and not isinstance(source, Plan | type):
             with suppress(TypeError):  # A DataLoader has __len__ even where it has no length.
                 self.length = len(source)
+        self._chooses = read_ahead is None
         if read_ahead is None:
             self.singly = live and isinstance(source, AsyncIterable)
         else:
@@ -39,5 +40,6 @@ class FromIterable(Node):
                 "passes, give from_iterable a list, or the generator function without calling it"
             )
         self._passes[:] = [None]
-        lists = read_iterable(context, self, self._source, state or 0, singly=self.singly)
+        singly = self.singly and not (self._chooses and self.needs.buffered)
+        lists = read_iterable(context, self, self._source, state or 0, singly=singly)
         return count_elements(context, lists, state or 0, live=self.traits.live)

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, NamedTuple
 
+from asyncpipe.core.ahead import ahead_on_thread
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.buffer import Buffer
 from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream
@@ -26,10 +27,10 @@ _Fetched = AsyncGenerator[tuple[RowGroup, Pieces | Exception], None]
 
 _TAIL = 32 << 10  # Holds most footers, which saves a request.
 _GROUPS_AHEAD = 4
+_BATCHES_AHEAD = 2
 _BYTES_AHEAD = 128 << 20
 _RANGES_AT_ONCE = 16
-_MOST_OBJECTS = 1 << 14  # Made in one pass of the loop.
-_MOST_ARRAYS = 1 << 9
+_MOST_ARRAYS = 1 << 9  # Made in one pass of the loop.
 
 
 class _State(NamedTuple):
@@ -109,9 +110,10 @@ class ReadParquet(FileNode):
                     if isinstance(pieces, Exception):
                         raise pieces
                     tables = decoder.batches(group, pieces, start, self._batch_size or 1)
-                    while (table := await off_loop(next, tables, None)) is not None:
-                        yield Chunk([_Batch(group.number, start, table)], NO_STATE)
-                        start += len(table)
+                    async with aclosing(ahead_on_thread(tables, _BATCHES_AHEAD)) as decoded:
+                        async for table in decoded:
+                            yield Chunk([_Batch(group.number, start, table)], NO_STATE)
+                            start += len(table)
                 except DAMAGE as error:
                     yield Chunk([_Batch(group.number, start, error)], NO_STATE)
 
@@ -121,7 +123,7 @@ class ReadParquet(FileNode):
         if isinstance(table, Exception):
             raise table
         rows, size = len(table), self._batch_size or 1
-        fitting = _MOST_OBJECTS * rows // max(1, arrow.objects_in(table))
+        fitting = arrow.rows_at_once(table)
         if self._batch_size is not None:
             fitting = min(fitting, size * _MOST_ARRAYS // table.num_columns)
         step = max(1, fitting // size) * size

@@ -24,7 +24,7 @@ from asyncpipe.formats.base import (
 from asyncpipe.sources.feed import Feed
 
 _ON_LOOP_BYTES = 32 << 10  # So small a file is parsed sooner than a thread would answer.
-_JOBS_AHEAD = 2
+_JOBS_AHEAD = 3
 _JOB_GROWTH = 4  # About how many times its text a job holds: copies, offsets and columns.
 _PIECE_BYTES = 128 << 10  # What taking one output of a job counts as, in the loop's work.
 

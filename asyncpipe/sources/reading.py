@@ -18,7 +18,7 @@ from asyncpipe.formats.base import (
     Position,
     Records,
     Source,
-    run_jobs,
+    parse_bytes,
 )
 from asyncpipe.formats.compression import HEAD_SIZE, Inflater
 from asyncpipe.sources.feed import FIRST_BYTES, Feed
@@ -71,22 +71,17 @@ class ReadStream(FileNode):
         return self.with_version(context, version, chunk)
 
     def _parse_whole(self, data: bytes) -> list[Records] | None:
-        source, records = Source(self._limit), []
-        for output in run_jobs(self._format.parse(source, Position(), shown(self.file))):
-            if output is None:
-                source.view, source.ended, data = memoryview(data), not data, b""
-            elif isinstance(output, Fault):
-                return None
-            else:
-                records.append(output)
-        return records
+        outputs = list(parse_bytes(self._format, data, Position(), self._limit, shown(self.file)))
+        records = [output for output in outputs if isinstance(output, Records)]
+        return records if len(records) == len(outputs) else None
 
     async def run(self, context: Context, state: State) -> Stream:
         version, seeks, offset, line, skipped = _State(*without_note(state)[0] or ())
         source = Source(self._limit)
-        feed = Feed(context, self.file, self._format, version, seeks)
-        parser = self._format.parse(source, Position(offset, line), shown(self.file))
-        parsing = Parsing(context, self._format, feed, source, parser)
+        form = self._format.for_batches() if self.needs.unseen else self._format
+        feed = Feed(context, self.file, form, version, seeks)
+        parser = form.parse(source, Position(offset, line), shown(self.file))
+        parsing = Parsing(context, form, feed, source, parser)
         async with aclosing(parsing.outputs()) as outputs:
             async for output in outputs:
                 if isinstance(output, Fault):

@@ -29,6 +29,7 @@ from asyncpipe.elements.padding import Padding
 Collate = Callable[[list[Any]], Any]
 
 LIGHT_BYTES = 1 << 18  # Copying this much takes about as long as a hop to a thread.
+_MOST_LIGHT_FIELDS = 16
 _MOST_COPY_THREADS = 8
 
 
@@ -118,8 +119,9 @@ class Batch(Node):
 
     def needs_of_input(self, needs: Needs) -> Needs:
         if not self.size:
-            return Needs()
-        as_it_comes = Needs(columns=self.is_ours, lazy=self.collate is None)
+            return Needs(buffered=needs.buffered)
+        ours, lazy = self.is_ours, self.collate is None
+        as_it_comes = Needs(columns=ours, unseen=ours, lazy=lazy, buffered=needs.buffered)
         if self.grouping.timeout is not None:
             return as_it_comes
         # The batch that is being filled is a buffer too.
@@ -172,7 +174,9 @@ def by_cost(
 
 def _is_light(group: Block) -> bool:
     if isinstance(group, Columnar):
-        return not group.blocks_thread and group.nbytes < LIGHT_BYTES
+        # A thread would have to win the GIL back after each of many small copies.
+        most = LIGHT_BYTES * min(group.fields, _MOST_LIGHT_FIELDS)
+        return not group.blocks_thread and group.nbytes < most
     return len(group) * weigh(group[0]) < LIGHT_BYTES
 
 

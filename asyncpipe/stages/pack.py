@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncpipe.core.arrays import from_numbers
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
@@ -13,7 +14,8 @@ from asyncpipe.core.errors import ElementError
 from asyncpipe.core.faults import locate
 from asyncpipe.core.node import Node
 from asyncpipe.core.replay import Replay, around
-from asyncpipe.elements.splitting import as_block
+from asyncpipe.elements.columnar import Slices
+from asyncpipe.elements.fields import Fields
 
 _VALUES_AT_ONCE = 1 << 16  # So that one pass of the loop stays short.
 
@@ -99,6 +101,9 @@ class _Line:
 
 
 def _tokens(sequence: Any) -> Any:
+    is_listed = type(sequence) is list and sequence and type(sequence[0]) is int
+    if is_listed and (tokens := from_numbers(sequence, int)) is not None:
+        return tokens
     try:
         tokens = np.asarray(sequence)
     except ValueError:
@@ -125,7 +130,7 @@ def _columns(tokens: Any, ends: list[int], length: int) -> dict[str, Any]:
 
 
 def _rows(columns: dict[str, Any], length: int) -> Block:
-    return as_block({key: column.reshape(-1, length) for key, column in columns.items()})
+    return Fields.like(columns, [Slices(each.reshape(-1, length)) for each in columns.values()])
 
 
 def _packed(

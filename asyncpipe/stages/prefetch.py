@@ -27,5 +27,5 @@ class Prefetch(Passing):
             del ready
 
     def needs_of_input(self, needs: Needs) -> Needs:
-        ahead = needs.moved()._replace(held=True, most_ahead=self._size)
+        ahead = needs.moved()._replace(held=True, buffered=True, most_ahead=self._size)
         return ahead._replace(most=needs.most, last=needs.last)

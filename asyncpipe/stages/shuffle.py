@@ -77,7 +77,7 @@ class Shuffle(Reordering):
         if self.indexed:
             return needs.moved()._replace(held=True)
         # Columns take a fraction of the memory, and rows that are made late are used while warm.
-        return Needs(columns=True, lazy=needs.lazy)
+        return Needs(columns=True, unseen=needs.unseen, lazy=needs.lazy)
 
 
 class _Pool:
