@@ -15,7 +15,7 @@ from asyncpipe.core.chunk import After, Chunk, State, Stream, counted, refused
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ElementError, StateError
 from asyncpipe.core.meter import LANE
-from asyncpipe.core.node import MOST_DEPTH, Node, Plan
+from asyncpipe.core.node import MOST_DEPTH, Node, Plan, describe
 from asyncpipe.core.randomness import Seed, derive
 from asyncpipe.core.ranks import check_agreement
 from asyncpipe.core.stopping import Stop
@@ -100,7 +100,7 @@ async def open_lane(context: Context, result: Any, state: State, needs: Needs) -
             yield chunk
         return
     if isinstance(result, Plan):
-        node, stages = result._node, _hash_of_stages(result._node)
+        node, stages = result._node, _hash_of(result._node.signature())
         if state is not None and (isinstance(state, int) or state[0] != stages):
             raise _other_lane()
         state = state and _PipelineState(*state).upstream
@@ -176,10 +176,15 @@ def read_if_small(result: Any, context: Context) -> Any:
         with suppress(Exception):
             if not admit(context, node.traits) and (chunk := read(context)):
                 items, after, _ = chunk
-                chunk = Chunk(items, partial(_state, _hash_of_stages(node), after))
+                chunk = Chunk(items, partial(_source_state, node.kind, node.settings, after))
                 return Whole(node.name, node.kind, chunk, perf_counter() - began)
     return result
 
 
-def _hash_of_stages(node: Node) -> int:
-    return zlib.crc32("".join(node.signature()).encode())
+def _source_state(kind: str, settings: dict[str, Any], after: After, index: int) -> State:
+    """Of a lane that is one source. Describing it takes too long to be done for each."""
+    return _state(_hash_of([describe(kind, settings)]), after, index)
+
+
+def _hash_of(stages: list[str]) -> int:
+    return zlib.crc32("".join(stages).encode())

@@ -22,6 +22,7 @@ from asyncpipe.lanes.opening import Whole, is_in_memory, read_if_small
 _COUNT = partial(counted, 0)
 _LONGEST_LIST = 128
 _BYTES_IN_ONE_GO = 2 << 20
+_WEIGH_EVERY = 8
 _SECONDS_IN_ONE_GO = 0.02
 
 
@@ -60,14 +61,16 @@ def small_files(first: Mark, results: list[Any], context: Context) -> ShortLanes
     """On a thread: of the results up to the first that cannot be read whole, or of fewer."""
     room = min(_BYTES_IN_ONE_GO, context.shared.budget.limit // 16)
     deadline = perf_counter() + _SECONDS_IN_ONE_GO
-    items, afters = [], []
+    items: list[Block] = []
+    afters = []
     for result in results:
         if type(whole := read_if_small(result, context)) is not Whole:
             break
         chunk = whole.opened(context)
         items.append(chunk.items)
         afters.append(chunk.after)
-        room -= weigh_all(chunk.items)
+        if len(items) % _WEIGH_EVERY == 1:
+            room -= _WEIGH_EVERY * weigh_all(chunk.items)
         if room < 0 or perf_counter() > deadline:
             break
     if not context.lineage.replayed:
