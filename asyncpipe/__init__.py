@@ -1,12 +1,14 @@
 """Fast, exactly resumable data loading on asyncio."""
 
 from asyncpipe.calls.attempts import RateLimit
+from asyncpipe.calls.per_worker import per_worker
 from asyncpipe.constructors import (
     concatenate,
     from_arrays,
     from_iterable,
     from_queue,
     list_files,
+    merge,
     mix,
     range,
     requests,
@@ -27,29 +29,32 @@ from asyncpipe.core.errors import (
     StorageError,
     WorkerError,
 )
+from asyncpipe.formats.example import parse_example
+from asyncpipe.formats.features import Feature
 from asyncpipe.pipeline import Pipeline
-from asyncpipe.readers import (
-    Feature,
-    parse_example,
+from asyncpipe.readers.streams import (
     read_csv,
+    read_json,
     read_jsonl,
     read_lines,
-    read_parquet,
     read_tfrecord,
     read_webdataset,
 )
+from asyncpipe.readers.tables import read_arrays, read_arrow, read_parquet
 from asyncpipe.run import Run
 from asyncpipe.service import Service, ServiceStats
+from asyncpipe.serving.streams import END
 from asyncpipe.storage.config import File, Storage
 from asyncpipe.tuning.report import StageStats, Stats
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "AUTOTUNE", "ArgumentError", "ArgumentTypeError", "DeviceError", "Dropped", "ElementError",
-    "Feature", "File", "FormatError", "MissingExtra", "Overloaded", "Pipeline", "PipelineError",
-    "RateLimit", "Run", "Service", "ServiceStats", "StageStats", "StateError", "Stats", "Storage",
-    "StorageError", "WorkerError", "concatenate", "from_arrays", "from_iterable", "from_queue",
-    "list_files", "mix", "parse_example", "range", "read_csv", "read_jsonl", "read_lines",
+    "AUTOTUNE", "END", "ArgumentError", "ArgumentTypeError", "DeviceError", "Dropped",
+    "ElementError", "Feature", "File", "FormatError", "MissingExtra", "Overloaded", "Pipeline",
+    "PipelineError", "RateLimit", "Run", "Service", "ServiceStats", "StageStats", "StateError",
+    "Stats", "Storage", "StorageError", "WorkerError", "concatenate", "from_arrays",
+    "from_iterable", "from_queue", "list_files", "merge", "mix", "parse_example", "per_worker",
+    "range", "read_arrays", "read_arrow", "read_csv", "read_json", "read_jsonl", "read_lines",
     "read_parquet", "read_tfrecord", "read_webdataset", "requests", "zip",
 ]  # fmt: skip

@@ -144,10 +144,13 @@ def mix(
     *,
     seed: int | None = None,
     stop: Literal["first", "all"] = "first",
+    cost: Callable[[T], float] | None = None,
 ) -> Pipeline[T]:
     """Draw each element from a pipeline chosen by weight, until the "first" or "all" have ended.
 
-    ap.mix([web.repeat(), code.repeat()], [0.8, 0.2], seed=0)
+    With `cost`, the weights are shares of the total cost, and not of the number of elements.
+
+        ap.mix([web.repeat(), code.repeat()], [0.8, 0.2], seed=0, cost=len)
     """
     listed = isinstance(pipes, Iterable) and not isinstance(pipes, Pipeline)
     nodes = _nodes("mix([a, b])", list(pipes) if listed else [])
@@ -158,7 +161,13 @@ def mix(
     if len(shares) != len(nodes) or not any(shares):
         raise ArgumentError(f"weights must be a list of {len(nodes)} numbers, not all of them 0")
     checks.choice("stop", stop, "first", "all")
-    return Pipeline(Mix(nodes, shares, checks.seed(seed), stop))
+    if cost is not None:
+        checks.function("cost", cost)
+    return Pipeline(Mix(nodes, shares, checks.seed(seed), stop, cost))
+
+
+def merge(*pipes: Pipeline[T]) -> Pipeline[T]:
+    raise NotImplementedError
 
 
 def requests() -> Pipeline[Any]:

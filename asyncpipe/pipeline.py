@@ -15,6 +15,8 @@ from collections.abc import (
 )
 from typing import Any, Generic, Literal, TypeVar, Unpack, overload
 
+from numpy.typing import ArrayLike
+
 from asyncpipe.calls.options import CallOptions, Calls
 from asyncpipe.core import checks
 from asyncpipe.core.checks import AUTOTUNE, Autotune
@@ -39,6 +41,7 @@ from asyncpipe.stages.prefetch import Prefetch
 from asyncpipe.stages.progress import Progress
 from asyncpipe.stages.random_map import RandomMap
 from asyncpipe.stages.repeat import Repeat
+from asyncpipe.stages.sample import Sample
 from asyncpipe.stages.shard import Shard
 from asyncpipe.stages.shuffle import Shuffle
 from asyncpipe.stages.skip import Skip
@@ -47,7 +50,7 @@ from asyncpipe.stages.take_while import TakeWhile
 from asyncpipe.stages.to_device import to_device
 from asyncpipe.stages.unbatch import Unbatch
 from asyncpipe.stages.window import Window
-from asyncpipe.storage.config import Storage
+from asyncpipe.storage.config import File, Storage
 from asyncpipe.tuning.controller import Tuning
 
 T = TypeVar("T", covariant=True)
@@ -56,6 +59,7 @@ Lane = Iterable[U] | AsyncIterable[U]
 Later = Coroutine[Any, Any, U]
 AnyFn = Callable[..., Any]
 Side = Literal["right", "left"]
+WrittenFormat = Literal["jsonl", "parquet", "webdataset", "tfrecord", "arrays"]
 Framework = Literal["cupy", "torch"]
 
 _TUNED_CYCLE_LENGTH = 8  # Fixed, because the order must not depend on the machine.
@@ -222,17 +226,36 @@ class Pipeline(Plan, Generic[T]):
         return Pipeline(Fetch(self._node, storage, Calls.checked(options), input_col, output_col))
 
     def shuffle(
-        self, buffer_size: int | None = None, *, seed: int | None = None, reshuffle: bool = True
+        self,
+        buffer_size: int | None = None,
+        *,
+        seed: int | None = None,
+        reshuffle: bool = True,
+        window_bytes: int | None = None,
+        virtual_ranks: int | None = None,
     ) -> Pipeline[T]:
         """Permute an indexed source in full or, given `buffer_size`, shuffle through a buffer.
 
-        Each epoch has another order unless `reshuffle` is False.
+        Each epoch has another order unless `reshuffle` is False. Files with an index are shuffled
+        by blocks, and then within windows of blocks:
+
+        - `window_bytes` is about how much of the files one rank holds, by default 256 MiB.
+        - `virtual_ranks` makes the order the same on any number of ranks that divides it.
 
             ap.range(len(dataset)).shuffle(seed=0).map(dataset.__getitem__)
         """
         size = None if buffer_size is None else checks.integer("buffer_size", buffer_size)
         reshuffle = checks.flag("reshuffle", reshuffle)
-        return Pipeline(Shuffle(self._node, size, checks.seed(seed), reshuffle))
+        node = Shuffle(self._node, size, checks.seed(seed), reshuffle, window_bytes, virtual_ranks)
+        return Pipeline(node)
+
+    def sample(self, weights: ArrayLike, count: int, *, seed: int | None = None) -> Pipeline[T]:
+        """Draw `count` elements of an indexed source with replacement, each by its own weight.
+
+        ap.from_arrays((x, y)).sample(1 / np.bincount(y)[y], len(y), seed=0)  # even classes
+        """
+        count = checks.integer("count", count, 0)
+        return Pipeline(Sample(self._node, weights, count, checks.seed(seed)))
 
     def batch(
         self,
@@ -509,6 +532,55 @@ class Pipeline(Plan, Generic[T]):
             result = await service(x, timeout=1.0)
         """
         return Service(self._node, checks.integer("max_pending", max_pending))
+
+    def write(
+        self,
+        folder: str | os.PathLike[str],
+        format: WrittenFormat,
+        *,
+        compression: str | None = None,
+        max_rows: int | None = None,
+        max_bytes: int = 256 << 20,
+        max_seconds: float | None = None,
+        storage: Storage | None = None,
+        progress: bool | None = None,
+    ) -> list[File]:
+        """Run the pipeline into parts in `folder`, each row exactly once, and return their files.
+
+        After a kill, the same call goes on from the last committed part. A part ends at `max_rows`,
+        at `max_bytes`, or `max_seconds` after its first row. `progress` shows a bar, by default on
+        a terminal.
+
+            rows.map(embed, concurrency=32).write("s3://bucket/embeddings", "parquet")
+        """
+        from asyncpipe.writing.job import Writing  # Late, to keep `import asyncpipe` quick.
+
+        job = Writing(
+            self._node, folder, format, compression=compression, max_rows=max_rows,
+            max_bytes=max_bytes, max_seconds=max_seconds, storage=storage, progress=progress,
+        )  # fmt: skip
+        return job.run()
+
+    async def awrite(
+        self,
+        folder: str | os.PathLike[str],
+        format: WrittenFormat,
+        *,
+        compression: str | None = None,
+        max_rows: int | None = None,
+        max_bytes: int = 256 << 20,
+        max_seconds: float | None = None,
+        storage: Storage | None = None,
+        progress: bool | None = None,
+    ) -> list[File]:
+        """The async form of `write`."""
+        from asyncpipe.writing.job import Writing  # Late, to keep `import asyncpipe` quick.
+
+        job = Writing(
+            self._node, folder, format, compression=compression, max_rows=max_rows,
+            max_bytes=max_bytes, max_seconds=max_seconds, storage=storage, progress=progress,
+        )  # fmt: skip
+        return await job.arun()
 
     def iterate(
         self,

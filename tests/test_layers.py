@@ -7,9 +7,9 @@ import asyncpipe
 
 # Each may import only those after it.
 LAYERS = [
-    "__init__", "torch", "dask", "constructors", "readers", "pipeline", "run", "service", "plan",
-    "serving", "cache", "stages", "sources", "lanes", "cuda", "image", "storage", "formats",
-    "calls", "elements", "tuning", "core",
+    "__init__", "trainers", "torch", "dask", "constructors", "readers", "pipeline", "writing",
+    "run", "service", "plan", "serving", "cache", "stages", "index", "sources", "lanes", "cuda",
+    "image", "storage", "formats", "calls", "elements", "tuning", "core",
 ]  # fmt: skip
 
 

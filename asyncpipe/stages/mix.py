@@ -31,7 +31,7 @@ class Mix(Node):
     kind = "mix"
 
     def __init__(
-        self, sources: list[Node], weights: list[float], seed: int | None, stop: str
+        self, sources: list[Node], weights: list[float], seed: int | None, stop: str, cost: Any
     ) -> None:
         super().__init__(*sources, weights=weights, stop=stop)
         self._weights, self._until_all = weights, stop == "all"

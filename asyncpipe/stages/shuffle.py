@@ -30,7 +30,15 @@ class _State(NamedTuple):
 class Shuffle(Reordering):
     kind = "shuffle"
 
-    def __init__(self, source: Node, size: int | None, seed: int | None, reshuffle: bool) -> None:
+    def __init__(
+        self,
+        source: Node,
+        size: int | None,
+        seed: int | None,
+        reshuffle: bool,
+        window_bytes: int | None,
+        virtual_ranks: int | None,
+    ) -> None:
         if size is None and not source.indexed:
             raise ArgumentError(
                 "shuffle() without a size needs an indexed source (range, a sequence, arrays or a "

@@ -1,8 +1,4 @@
-"""The readers: pipelines of the records in files.
-
-Each takes what `list_files` takes, reads one file after another, and fits `interleave` as it is.
-A format's module is imported when its reader is first called, which keeps `import asyncpipe` light.
-"""
+"""The readers of formats that are parsed from front to back."""
 
 from __future__ import annotations
 
@@ -11,29 +7,15 @@ from functools import partial
 from typing import Any, Literal, overload
 
 from asyncpipe.core import checks
-from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.faults import OnError
 from asyncpipe.formats.base import MAX_RECORD_SIZE, Format
-from asyncpipe.formats.example import parse_example
-from asyncpipe.formats.features import Feature, Features
-from asyncpipe.formats.rows import column_names
+from asyncpipe.formats.features import Features
 from asyncpipe.formats.text import Lines
 from asyncpipe.pipeline import Pipeline
-from asyncpipe.sources.files import Files, ListFiles
+from asyncpipe.readers.files import IndexOption, read_files
+from asyncpipe.sources.files import Files
 from asyncpipe.sources.reading import ReadStream
-from asyncpipe.sources.records import FileNode, ReadFiles
-from asyncpipe.storage.config import File, Storage
-
-__all__ = [
-    "Feature",
-    "parse_example",
-    "read_csv",
-    "read_jsonl",
-    "read_lines",
-    "read_parquet",
-    "read_tfrecord",
-    "read_webdataset",
-]
+from asyncpipe.storage.config import Storage
 
 
 def read_lines(
@@ -41,6 +23,7 @@ def read_lines(
     *,
     storage: Storage | None = None,
     on_error: OnError = "raise",
+    index: IndexOption = False,
     encoding: str = "utf-8",
     max_record_size: int = MAX_RECORD_SIZE,
 ) -> Pipeline[str]:
@@ -50,7 +33,7 @@ def read_lines(
 
     Like every stream format, it may be compressed with gzip, zstd, bz2 or xz.
     """
-    return _stream(files, storage, on_error, max_record_size, Lines(encoding))
+    return _stream(files, storage, on_error, index, max_record_size, Lines(encoding))
 
 
 def read_jsonl(
@@ -58,6 +41,7 @@ def read_jsonl(
     *,
     storage: Storage | None = None,
     on_error: OnError = "raise",
+    index: IndexOption = False,
     encoding: str = "utf-8",
     max_record_size: int = MAX_RECORD_SIZE,
 ) -> Pipeline[Any]:
@@ -67,7 +51,7 @@ def read_jsonl(
     """
     from asyncpipe.formats.jsonl import JsonLines
 
-    return _stream(files, storage, on_error, max_record_size, JsonLines(encoding))
+    return _stream(files, storage, on_error, index, max_record_size, JsonLines(encoding))
 
 
 def read_csv(
@@ -75,6 +59,7 @@ def read_csv(
     *,
     storage: Storage | None = None,
     on_error: OnError = "raise",
+    index: IndexOption = False,
     types: Mapping[str, Callable[[str], Any]] | None = None,
     columns: Sequence[str] | None = None,
     names: Sequence[str] | None = None,
@@ -107,7 +92,7 @@ def read_csv(
         types=types, columns=columns, names=names, delimiter=delimiter, quoted=quoted,
         skip_lines=skip_lines, decimal=decimal, day_first=day_first, encoding=encoding,
     )  # fmt: skip
-    return _stream(files, storage, on_error, max_record_size, form)
+    return _stream(files, storage, on_error, index, max_record_size, form)
 
 
 @overload
@@ -116,6 +101,7 @@ def read_tfrecord(
     *,
     storage: Storage | None = None,
     on_error: OnError = "raise",
+    index: IndexOption = False,
     features: None = None,
     max_record_size: int = MAX_RECORD_SIZE,
 ) -> Pipeline[bytes]: ...
@@ -127,6 +113,7 @@ def read_tfrecord(
     *,
     storage: Storage | None = None,
     on_error: OnError = "raise",
+    index: IndexOption = False,
     features: Features,
     max_record_size: int = MAX_RECORD_SIZE,
 ) -> Pipeline[dict[str, Any]]: ...
@@ -137,6 +124,7 @@ def read_tfrecord(
     *,
     storage: Storage | None = None,
     on_error: OnError = "raise",
+    index: IndexOption = False,
     features: Features | None = None,
     max_record_size: int = MAX_RECORD_SIZE,
 ) -> Pipeline[Any]:
@@ -148,7 +136,7 @@ def read_tfrecord(
     """
     from asyncpipe.formats.tfrecord import TFRecord
 
-    return _stream(files, storage, on_error, max_record_size, TFRecord(features))
+    return _stream(files, storage, on_error, index, max_record_size, TFRecord(features))
 
 
 def read_webdataset(
@@ -156,6 +144,7 @@ def read_webdataset(
     *,
     storage: Storage | None = None,
     on_error: OnError = "raise",
+    index: IndexOption = False,
     max_record_size: int = MAX_RECORD_SIZE,
 ) -> Pipeline[dict[str, Any]]:
     """The samples in tar shards: `__key__`, `__url__`, and each member's bytes under its suffix.
@@ -164,53 +153,22 @@ def read_webdataset(
     """
     from asyncpipe.formats.webdataset import WebDataset
 
-    return _stream(files, storage, on_error, max_record_size, WebDataset())
-
-
-def read_parquet(
-    files: Files,
-    *,
-    storage: Storage | None = None,
-    on_error: OnError = "raise",
-    columns: Sequence[str] | None = None,
-    batch_size: int | None = None,
-    shard: tuple[int, int] | None = None,
-) -> Pipeline[dict[str, Any]]:
-    """A dict for each row.
-
-        ap.read_parquet("s3://corpus/*.parquet", columns=["text"], shard=(world_size, rank))
-
-    Args:
-        columns: the columns to read; no others are downloaded.
-        batch_size: give dicts of columns instead, with this many rows or what is left of a row
-            group. Numbers are NumPy arrays.
-        shard: `(num_shards, index)`, to download and read only every n-th row group.
-    """
-    from asyncpipe.sources.parquet import ReadParquet
-
-    if batch_size is not None:
-        batch_size = checks.integer("batch_size", batch_size)
-    if shard is not None:
-        if not isinstance(shard, tuple | list) or len(shard) != 2:
-            raise ArgumentTypeError(f"shard must be a pair (num_shards, index), not {shard!r}")
-        shard = checks.integer("num_shards", shard[0]), checks.integer("index", shard[1], 0)
-        if shard[1] >= shard[0]:
-            raise ArgumentError(f"in shard=(num_shards, index), {shard} needs a lower index")
-    columns, on_error = column_names("columns", columns), checks.on_error(on_error)
-    return _read(files, storage, partial(ReadParquet, columns, batch_size, shard, on_error))
+    return _stream(files, storage, on_error, index, max_record_size, WebDataset())
 
 
 def _stream(
-    files: Files, storage: Storage | None, on_error: OnError, limit: int, form: Format
+    files: Files,
+    storage: Storage | None,
+    on_error: OnError,
+    index: IndexOption,
+    limit: int,
+    form: Format,
 ) -> Pipeline[Any]:
     limit = checks.integer("max_record_size", limit)
-    return _read(files, storage, partial(ReadStream, form, limit, checks.on_error(on_error)))
+    return read_files(
+        files, storage, index, partial(ReadStream, form, limit, checks.on_error(on_error))
+    )
 
 
-def _read(
-    files: Files, storage: Storage | None, read: Callable[[File, int], FileNode]
-) -> Pipeline[Any]:
-    listed = ListFiles(files, storage)
-    if listed.known is not None and len(listed.known) == 1:
-        return Pipeline(read(listed.known[0], 0))
-    return Pipeline(ReadFiles(listed, read))
+def read_json(files: Files) -> Pipeline[Any]:
+    raise NotImplementedError

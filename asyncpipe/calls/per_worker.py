@@ -1,0 +1,2 @@
+def per_worker(make: object) -> object:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""`write`: a pipeline into parts, each committed together with the pipeline's state."""
