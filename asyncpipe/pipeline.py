@@ -10,6 +10,7 @@ from collections.abc import (
     Awaitable,
     Callable,
     Coroutine,
+    Hashable,
     Iterable,
     Sequence,
 )
@@ -261,18 +262,21 @@ class Pipeline(Plan, Generic[T]):
         self,
         size: int,
         *,
+        key: Callable[[T], Hashable] | None = None,
         drop_remainder: bool = False,
         collate: Callable[[list[T]], Any] | None = None,
         timeout: float | None = None,
     ) -> Pipeline[Any]:
         """Stack `size` elements into arrays, keeping their structure; `collate=list` gives lists.
 
-        `timeout` is the longest that an element waits for company; 0 takes what is ready.
+        With `key`, only elements with equal keys share a batch. `timeout` is the longest that an
+        element waits for company; 0 takes what is ready.
 
             ap.range(5).batch(2)  # array([0, 1]), array([2, 3]), array([4])
         """
         size = checks.integer("size", size)
-        node = batching.by_size("batch", self._node, size, drop_remainder, collate, timeout)
+        key = None if key is None else _of_element("key", key)
+        node = batching.by_size("batch", self._node, size, drop_remainder, collate, timeout, key)
         return Pipeline(node)
 
     def padded_batch(
@@ -329,7 +333,7 @@ class Pipeline(Plan, Generic[T]):
         length_fn = _of_element("length_fn", length_fn)
         return Pipeline(
             batching.by_length(
-                self._node, length_fn, edges, sizes, drop_remainder, collate, timeout
+                self._node, length_fn, [*edges], sizes, drop_remainder, collate, timeout
             )
         )
 

@@ -1,11 +1,14 @@
 """The rules by which elements form batches. They know nothing of waiting or collating."""
 
+import dataclasses
 import math
 from bisect import bisect_right
-from collections import deque
+from collections import OrderedDict, deque
 from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from asyncpipe.core import blocks
 from asyncpipe.core.blocks import Block
@@ -14,6 +17,9 @@ from asyncpipe.core.errors import ElementError
 from asyncpipe.core.history import without_note
 from asyncpipe.core.replay import Bookmark, bookmark
 from asyncpipe.core.spans import Mark, Span
+from asyncpipe.core.tree import leaves
+
+MOST_KEYS = 100_000  # Each holds elements, so a key that never repeats would fill the memory.
 
 
 class Rule:
@@ -140,67 +146,142 @@ class BucketsState(NamedTuple):
     firsts: Any = ()  # The position of each bucket's first element, or None.
 
 
-class ByLength(Rule):
-    keyed = True
+@dataclasses.dataclass(slots=True)
+class _Stay:
+    """From when until when a bucket was held. States are worked out from these, later."""
 
-    def __init__(self, boundaries: list[int], sizes: list[int], state: State = None) -> None:
+    first: Mark
+    place: int | None  # In the state's `firsts`, if the buckets are known beforehand.
+    left: float = math.inf  # How many groups had been given before it.
+
+
+class _Bucket(NamedTuple):
+    pairs: list[Any]
+    tickets: list[Any]
+    size: int
+    stay: _Stay
+
+
+class _InBuckets(Rule):
+    """A state names no keys, only where each bucket began: a replay meets the keys again."""
+
+    keyed = True
+    _places: int | None = None  # How many buckets there are, if that is known beforehand.
+
+    def __init__(self, state: State) -> None:
         super().__init__()
-        self._boundaries, self._sizes = boundaries, sizes
-        self._buckets: list[list[Any]] = [[] for _ in sizes]
-        self._tickets: list[list[Any]] = [[] for _ in sizes]
-        self._firsts: list[Mark | None] = [None] * len(sizes)
+        self._buckets: OrderedDict[Any, _Bucket] = OrderedDict()
+        self._stays: list[_Stay] = []
+        self._given = 0
         saved = BucketsState(*state or ())
         self.replayed_until = Bookmark(*without_note(saved.bookmark)[0] or ()).newest
-        self._held_from: list[int | None] = saved.firsts
+        self._saved_firsts = set(saved.firsts)
+
+    def _bucket_key(self, value: Any) -> Any:
+        """The bucket of an element for which the user's function gave `value`."""
+        raise NotImplementedError
+
+    def _open(self, key: Any, first: Mark) -> _Bucket:
+        raise NotImplementedError
 
     @property
     def oldest(self) -> int | None:
-        return min((first.position for first in self._firsts if first), default=None)
+        return next(iter(self._buckets.values())).stay.first.position if self._buckets else None
 
     def add(self, span: Span) -> None:
+        self._at, buckets = span.at, self._buckets
         for position, pair in enumerate(span.items, span.start):
-            self.position, self._at = position, span.at
-            if type(pair[0]) is not int:
-                _check_number("length", pair[0])
-            index = bisect_right(self._boundaries, pair[0])
-            if position < self.replayed_until:
-                first = self._held_from[index]
-                if first is None or position < first:
-                    continue
-            bucket = self._buckets[index]
-            if not bucket:
-                self._firsts[index] = Mark(position, span.at)
-            bucket.append(pair)
+            self.position = position
+            key = self._bucket_key(pair[0])
+            if (bucket := buckets.get(key)) is None:
+                if position < self.replayed_until and position not in self._saved_firsts:
+                    continue  # The saved run has delivered it.
+                bucket = buckets[key] = self._open(key, Mark(position, span.at))
+                self._stays.append(bucket.stay)
+            bucket.pairs.append(pair)
             if span.tickets:
-                self._tickets[index].append(span.tickets[position - span.start])
-            if len(bucket) == self._sizes[index]:
-                self.full.append(self._take(index, position + 1))
+                bucket.tickets.append(span.tickets[position - span.start])
+            if len(bucket.pairs) == bucket.size:
+                self.full.append(self._give(buckets.pop(key), position + 1))
         self.position = span.stop
 
     def flush(self) -> Chunk:
-        oldest = self.oldest
-        index = next(
-            i for i, first in enumerate(self._firsts) if first and first.position == oldest
-        )
-        return self._take(index, self.position)
+        return self._give(self._buckets.popitem(last=False)[1], self.position)
+
+    def _give(self, bucket: _Bucket, read: int) -> Chunk:
+        bucket.stay.left = self._given
+        if len(self._stays) > 2 * len(self._buckets):
+            # A new list, because the groups that have been given still use the old one.
+            self._stays = [each.stay for each in self._buckets.values()]
+        after = partial(_bucketed, self._stays, self._places, self._given, Mark(read, self._at))
+        self._given += 1
+        return _one(bucket.pairs, bucket.tickets, after)
+
+
+class ByKey(_InBuckets):
+    def __init__(self, size: int, state: State = None) -> None:
+        super().__init__(state)
+        self._size, self.appetite = size, max(size, self.appetite)
+
+    def _bucket_key(self, value: Any) -> Any:
+        try:
+            hash(value)
+        except TypeError:
+            raise _unfit_key(value) from None
+        return value
+
+    def _open(self, key: Any, first: Mark) -> _Bucket:
+        for _, part in leaves(key):
+            # A tensor hashes by its identity and NaN equals nothing, so each would be alone.
+            if (hasattr(part, "ndim") and not isinstance(part, np.generic)) or part != part:
+                raise _unfit_key(part)
+        if len(self._buckets) >= MOST_KEYS:
+            raise ElementError(
+                f"{MOST_KEYS:,} different keys are waiting for their batches to fill. "
+                "Use a key that has fewer values, or give a timeout"
+            )
+        return _Bucket([], [], self._size, _Stay(first, None))
+
+
+class ByLength(_InBuckets):
+    def __init__(self, boundaries: list[float], sizes: list[int], state: State = None) -> None:
+        super().__init__(state)
+        self._boundaries, self._sizes, self._places = boundaries, sizes, len(sizes)
+
+    def _bucket_key(self, value: Any) -> int:
+        if type(value) is not int:
+            _check_number("length", value)
+        return bisect_right(self._boundaries, value)
+
+    def _open(self, key: int, first: Mark) -> _Bucket:
+        return _Bucket([], [], self._sizes[key], _Stay(first, key))
 
     def flush_at_end(self) -> Chunk:
         """In the buckets' own order, as in tf.data."""
-        return self._take(next(i for i, first in enumerate(self._firsts) if first), self.position)
-
-    def _take(self, index: int, read: int) -> Chunk:
-        items, tickets = self._buckets[index], self._tickets[index]
-        self._buckets[index], self._tickets[index], self._firsts[index] = [], [], None
-        return _one(items, tickets, partial(_bucketed, self._firsts.copy(), Mark(read, self._at)))
+        return self._give(self._buckets.pop(min(self._buckets)), self.position)
 
 
 def _one(items: Block, tickets: list[Any], after: After) -> Chunk:
     return Chunk([items], after, [tickets] if tickets else None)
 
 
-def _bucketed(firsts: list[Mark | None], newest: Mark, index: int) -> State:
-    oldest = min((first for first in firsts if first), key=lambda m: m.position, default=newest)
-    return BucketsState(bookmark(oldest, newest), [first and first.position for first in firsts])
+def _bucketed(
+    stays: list[_Stay], places: int | None, given: int, newest: Mark, index: int
+) -> State:
+    held = [stay for stay in stays if stay.left > given and stay.first.position < newest.position]
+    firsts: list[int | None] = [stay.first.position for stay in held]
+    if places is not None:
+        by_place = {stay.place: stay.first.position for stay in held}
+        firsts = [by_place.get(place) for place in range(places)]
+    return BucketsState(bookmark(held[0].first if held else newest, newest), firsts)
+
+
+def _unfit_key(value: Any) -> ElementError:
+    what = "NaN" if isinstance(value, float | np.floating) else f"a {type(value).__name__}"
+    return ElementError(
+        f"{what} cannot be the key of a batch. Return a number, a string or a tuple of them, "
+        "such as x.shape, int(x) or tuple(x)"
+    )
 
 
 def _check_number(what: str, value: Any) -> None:

@@ -22,7 +22,7 @@ from asyncpipe.core.node import ENDLESS, Node, describe
 from asyncpipe.core.traits import Needs
 from asyncpipe.elements import collating
 from asyncpipe.elements.collating import Allocate
-from asyncpipe.elements.grouping import ByCost, ByLength, BySize
+from asyncpipe.elements.grouping import ByCost, ByKey, ByLength, BySize
 from asyncpipe.elements.groups import Grouping, groups
 from asyncpipe.elements.padding import Padding
 
@@ -56,10 +56,10 @@ class Batch(Node):
         checks.flag("drop_remainder", grouping.drop_remainder)
         self.grouping, self.key, self.content = grouping, key, (collate, key)
         self.collate: Any = collate if collate is None else checks.function("collate", collate)
-        self.size: int = settings.get("size", 0)
+        self.size: int = settings.get("size", 0) if key is None else 0  # Of consecutive elements.
         self.is_ours = collate is None or isinstance(collate, Padding)
         self.servable, self.reshards = not grouping.drop_remainder, bool(self.size)
-        self.splits = bool(self.size) and key is None and grouping.timeout is None
+        self.splits = bool(self.size) and grouping.timeout is None
         if key is not None or not (self.is_ours or collate is list):
             self.declare(makes_calls=True)
         if grouping.reorders:
@@ -133,7 +133,8 @@ class Batch(Node):
 
     def describe(self, needs: Needs = Node.needs) -> str:
         """A run may resume with another size for its last batch stage."""
-        settings = {k: v for k, v in self.settings.items() if not (k == "size" and needs.last)}
+        is_free = needs.last and self.size
+        settings = {k: v for k, v in self.settings.items() if not (k == "size" and is_free)}
         return describe(self.kind, settings)
 
     def reshard(self, states: list[State], dealt: int) -> tuple[int, State]:
@@ -141,16 +142,25 @@ class Batch(Node):
 
 
 def by_size(
-    kind: str, source: Node, size: int, drop: bool, collate: Any, timeout: float | None
+    kind: str,
+    source: Node,
+    size: int,
+    drop: bool,
+    collate: Any,
+    timeout: float | None,
+    key: Callable[[Any], Any] | None = None,
 ) -> Batch:
-    grouping = Grouping(partial(BySize, size), drop, timeout)
-    return Batch(kind, source, grouping, collate, size=size, drop_remainder=drop)
+    if key is None:
+        grouping = Grouping(partial(BySize, size), drop, timeout)
+        return Batch(kind, source, grouping, collate, size=size, drop_remainder=drop)
+    grouping = Grouping(partial(ByKey, size), drop, timeout, reorders=True)
+    return Batch(kind, source, grouping, collate, key, size=size, drop_remainder=drop, keyed=True)
 
 
 def by_length(
     source: Node,
     length_fn: Callable[[Any], int],
-    boundaries: list[int],
+    boundaries: list[float],
     sizes: list[int],
     drop: bool,
     collate: Any,
