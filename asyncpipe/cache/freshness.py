@@ -149,8 +149,11 @@ class Freshness:
         entries: list[File | Glob] = []
         keys = [more[0] if more else identity(name) for _, name, *more in stored]
         for (is_glob, name, *_), key in zip(stored, keys, strict=True):
-            entry = (Glob if is_glob else File)(name, self._storage_of(key, facts))
-            entries.append(entry if is_glob else known.get(key, entry))
+            storage = self._storage_of(key, facts)
+            # One group for all, since the tag will show if a glob has lost its files.
+            entries.append(
+                Glob(name, storage, group="all") if is_glob else known.get(key, File(name, storage))
+            )
         return entries, keys
 
 

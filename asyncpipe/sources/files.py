@@ -19,7 +19,7 @@ from asyncpipe.core.threads import off_loop
 from asyncpipe.sources.waiting import unless_stopped
 from asyncpipe.storage import local
 from asyncpipe.storage.config import DEFAULT, File, Storage, checked_storage
-from asyncpipe.storage.listing import Glob, check_expansion, parse, resolve
+from asyncpipe.storage.listing import Glob, parse_all, resolve
 from asyncpipe.storage.reader import file_version
 from asyncpipe.storage.reply import Unproven
 
@@ -39,16 +39,14 @@ class ListFiles(Indexed):
     def __init__(self, files: Files, storage: Storage | None = None) -> None:
         super().__init__()
         storage = checked_storage(storage)
-        self.entries: list[Any] = []
-        self._vouched = True  # All were given as Files, so they come from a listing.
         names = list(_names(files))
-        check_expansion(names)
-        for name in names:
-            if isinstance(name, File):
-                self.entries.append(name if storage is None else File(name, storage))
-            else:
-                self.entries += parse(name, storage or DEFAULT)
-                self._vouched = False
+        # If all were given as Files, they come from a listing.
+        self._vouched = all(isinstance(name, File) for name in names)
+        if storage is not None:
+            names = [File(name, storage) if isinstance(name, File) else name for name in names]
+        self.entries: list[Any] = list(names)
+        if not self._vouched:
+            self.entries = parse_all(names, storage or DEFAULT)
         if not self.entries:
             raise ArgumentError("the list of files is empty")
         listed = Glob not in map(type, self.entries)

@@ -107,14 +107,38 @@ def checked_storage(storage: Any) -> Storage | None:
 
 
 class File(str):
-    """The path or URL of one file, with the `Storage` that reaches it. Never read as a pattern."""
+    """The path or URL of one file, with the `Storage` that reaches it. Never read as a pattern.
 
-    storage: Storage
+    Attributes:
+        storage: how the file is reached.
+        root: the folder that it was found in, as the user named it. For a pattern, that is the
+            folder in which the first wildcard or brace stands. None for a file named in full.
+    """
 
-    def __new__(cls, location: str | os.PathLike[str], storage: Storage | None = None) -> File:
+    storage: Storage = DEFAULT
+    root: str | None = None
+
+    def __new__(
+        cls,
+        location: str | os.PathLike[str],
+        storage: Storage | None = None,
+        root: str | None = None,
+    ) -> File:
         file = super().__new__(cls, os.fspath(location))
-        file.storage = storage or (location.storage if isinstance(location, File) else DEFAULT)
+        if isinstance(location, File):
+            vars(file).update(vars(location))
+        if storage is not None:
+            file.storage = storage
+        if root is not None:
+            file.root = root
         return file
+
+    @property
+    def relative(self) -> str:
+        """The path below `root`, such as `cat/1.jpg`. Without a root, the file's own name."""
+        if self.root is None:
+            return shown(self).rpartition("/")[2]
+        return shown(self)[len(shown(self.root)) :].lstrip("/")
 
     def __repr__(self) -> str:
         return f"File({shown(self)!r})"

@@ -1,29 +1,38 @@
 """From what the user wrote to the names of files."""
 
-import glob
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
-from asyncpipe.core import descriptors
-from asyncpipe.core.errors import ArgumentError, StorageError
+from asyncpipe.core.errors import ArgumentError
 from asyncpipe.core.locations import is_local, is_web, shown
-from asyncpipe.storage import cloud, local
+from asyncpipe.storage import cloud, folders, local
+from asyncpipe.storage.buckets import Buckets
 from asyncpipe.storage.config import File, Storage
-from asyncpipe.storage.patterns import (
-    Size,
-    checked_glob,
-    expand_braces,
-    has_wildcard,
-    matches,
-    size_of,
-)
+from asyncpipe.storage.patterns import Size, checked_glob, expand_braces, has_wildcard, size_of
 from asyncpipe.storage.reply import NotFound
+
+_FIXED = re.compile(r"[^*?[{]*")
+_SUFFIX = re.compile(r"\.\d*[a-z]\w*(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
+_SHARD_NUMBER = re.compile(r"[-_]\d{5,}$")
+_MOST_LOOKED_UP = 16
+_MANY_IN_A_FOLDER = 1000
 
 
 class Glob(NamedTuple):
+    """What only a listing can turn into files.
+
+    A pattern that ends with a slash means the data files of a folder. One with neither that nor
+    a wildcard means the file of that name if there is one, and otherwise the folder.
+    """
+
     pattern: str
     storage: Storage
+    root: str | None = None  # For `File.root`.
+    group: str = ""  # Of the globs that share one, only one needs to match.
 
 
 def check_expansion(texts: Iterable[str]) -> None:
@@ -40,26 +49,97 @@ def check_expansion(texts: Iterable[str]) -> None:
 
 def parse(text: str, storage: Storage) -> Sequence[File | Glob]:
     """All that can be known without a listing."""
+    return parse_all([text], storage)
+
+
+def parse_all(texts: Sequence[str], storage: Storage) -> list[File | Glob]:
+    """The same for several texts. A `File` among them stays as it is."""
+    check_expansion(texts)
+    entries: list[File | Glob] = []
+    typed = []  # The places of plain names, any of which may be a folder's.
+    for text in texts:
+        if isinstance(text, File):
+            entries.append(text)
+            continue
+        for entry in _expanded(text, storage):
+            if isinstance(entry, File):
+                typed.append((len(entries), entry))
+            entries.append(entry)
+    on_disk = _folders_among([file for _, file in typed if is_local(file)])
+    for place, file in typed:
+        root = str(file) if file.root is None else file.root
+        if file in on_disk:
+            entries[place] = Glob(file + "/", storage, root)
+        elif len(typed) <= _MOST_LOOKED_UP and _may_be_a_folder(file):
+            entries[place] = Glob(str(file), storage, root)
+    return entries
+
+
+def _expanded(text: str, storage: Storage) -> Sequence[File | Glob]:
     if not text:
         raise ArgumentError("a file's name cannot be empty")
-    check_expansion([text])
     if is_web(text):  # HTTP has no listing, and a query belongs to the server.
         path, mark, query = text.partition("?")
-        return [File(name + mark + query, storage) for name in expand_braces(path)]
+        root = _root(path) if "{" in path else None
+        return [File(name + mark + query, storage, root) for name in expand_braces(path)]
     if is_local(text):
         text = os.path.expanduser(local.path_of(text))
         if "{" in text and os.path.lexists(text):
-            return [File(text, storage)]
-    elif not cloud.split(text)[1].rpartition("/")[2]:
-        raise ArgumentError(f"{text} names no object: for all below it, add /**")
+            return [File(text.rstrip("/"), storage)]
+        if has_wildcard(text) and os.path.isdir(text):
+            return [File(text.rstrip("/"), storage)]
+    elif not cloud.split(text)[1]:
+        text = text.rstrip("/") + "/"
     names = expand_braces(text)
-    return [Glob(name, storage) if has_wildcard(name) else File(name, storage) for name in names]
+    if names == [text] and not _needs_listing(text):
+        return [File(text, storage)]
+    root = _root(text)
+    return [
+        Glob(name, storage, root, _SUFFIX.sub("", name) if len(names) > 1 else "")
+        if _needs_listing(name)
+        else File(name, storage, root)
+        for name in names
+    ]
+
+
+def _needs_listing(name: str) -> bool:
+    return name.endswith("/") or has_wildcard(name)
+
+
+def _root(pattern: str) -> str:
+    """The folder in which the first wildcard or brace stands."""
+    folder, slash, _ = _FIXED.findall(pattern)[0].rpartition("/")
+    return str(folder or slash)
+
+
+def _may_be_a_folder(file: File) -> bool:
+    """Only a request can tell, so it is made only for names that do not look like a file's."""
+    if is_local(file) or is_web(file):
+        return False
+    return not (folders.has_suffix(file) or _SHARD_NUMBER.search(file))
+
+
+def _folders_among(paths: list[File]) -> set[str]:
+    """A parent of many is listed instead, which is much quicker on a network's disk."""
+    if len(paths) < _MANY_IN_A_FOLDER:
+        return set(filter(os.path.isdir, paths))
+    places = [os.path.split(str(path)) for path in paths]
+    below: dict[str, set[str]] = {}
+    for parent, count in Counter(parent for parent, _ in places).items():
+        if count >= _MANY_IN_A_FOLDER:
+            with suppress(OSError), os.scandir(parent or ".") as entries:
+                below[parent] = {entry.name for entry in entries if entry.is_dir()}
+    return {
+        path
+        for path, (parent, name) in zip(paths, places, strict=True)
+        if (name in below[parent] if parent in below else os.path.isdir(path))
+    }
 
 
 def resolve(entries: Sequence[File | Glob]) -> list[File]:
     """The files of each entry, in order. This blocks."""
     files: list[File] = []
-    stores: dict[tuple[str, Storage], Any] = {}
+    buckets = Buckets()
     listed: dict[Glob, list[File]] = {}
     repeated = Size()
     for entry in entries:
@@ -69,72 +149,35 @@ def resolve(entries: Sequence[File | Glob]) -> list[File]:
         if entry in listed:  # Braces such as {,}{,} give one glob many times.
             repeated = repeated.plus(Size(len(listed[entry])))
         else:
-            listed[entry] = _matching(entry, stores)
+            listed[entry] = _matching(entry, buckets)
         files += listed[entry]
+    matched = {glob.group for glob, found in listed.items() if found and glob.group}
+    for glob, found in listed.items():
+        if not found and glob.group not in matched:
+            raise _no_match(glob.pattern)
     return files
 
 
-def _matching(entry: Glob, stores: dict[tuple[str, Storage], Any]) -> list[File]:
-    pattern, storage = entry
-    if is_local(pattern):
+def _no_match(pattern: str) -> NotFound:
+    if pattern.endswith("/"):
+        return NotFound(f"there is no data file in {shown(pattern)}, or no such folder")
+    return NotFound(f"no file matches {shown(pattern)}")
+
+
+def _matching(entry: Glob, buckets: Buckets) -> list[File]:
+    pattern, storage, root, _ = entry
+    if not _needs_listing(pattern):
+        is_file = buckets.has(pattern, storage)
+        found = [] if is_file else _matching(entry._replace(pattern=pattern + "/"), buckets)
+        # One that is missing is the reader's to report or skip.
+        return found or [File(pattern, storage, None if root == pattern else root)]
+    if not is_local(pattern):
+        names = buckets.matching(checked_glob(pattern), storage)
+    elif os.path.isfile(pattern):
+        names = [pattern]
+    else:
         try:
-            names = descriptors.retrying(_on_disk, pattern)
+            names = folders.on_disk(checked_glob(pattern))
         except OSError as error:
-            raise local.failure(pattern, error) from None
-    else:
-        names = _in_bucket(checked_glob(pattern), storage, stores)
-    if not names:
-        raise NotFound(f"no file matches {shown(pattern)}")
-    return [File(name, storage) for name in sorted(set(names))]
-
-
-def _on_disk(pattern: str) -> list[str]:
-    if os.path.isfile(pattern):
-        return [pattern]
-    pattern = checked_glob(pattern)
-    folder = os.path.dirname(pattern)
-    while has_wildcard(folder) and not os.path.isdir(folder):
-        folder = os.path.dirname(folder)
-    # A folder that exists is meant as it is spelled, brackets and all.
-    escaped = glob.escape(folder) + pattern[len(folder) :]
-    descriptors.check()  # glob passes over a folder that it cannot open.
-    names = {name for name in glob.iglob(escaped, recursive=True) if not os.path.isdir(name)}
-    descriptors.check()
-    return list(names)
-
-
-def _in_bucket(pattern: str, storage: Storage, stores: dict[tuple[str, Storage], Any]) -> list[str]:
-    root, key = cloud.split(pattern)
-    if (root, storage) not in stores:
-        stores[root, storage] = cloud.connect(root, storage, listing=True)
-    try:
-        keys = list(_walk(stores[root, storage], [], key.split("/")))
-    except Exception as error:
-        failure = cloud.failure(pattern, error)
-        if not isinstance(failure, StorageError):
-            failure = StorageError(f"cannot list {shown(pattern)}: {failure}")
-        raise failure from None
-    return [pattern] if key in keys else [f"{root}/{found}" for found in keys]
-
-
-def _walk(store: Any, folder: list[str], pattern: list[str]) -> Iterator[str]:
-    """One level at a time, so that folders which cannot match are never listed."""
-    while len(pattern) > 1 and not has_wildcard(pattern[0]):
-        folder, pattern = [*folder, pattern[0]], pattern[1:]
-    prefix, depth = "/".join(folder) or None, len(folder)
-    if pattern[0] == "**":
-        objects = [item for page in store.list(prefix, chunk_size=1000) for item in page]
-    else:
-        level = store.list_with_delimiter(prefix)
-        objects = level["objects"]
-        if len(pattern) > 1:
-            names = [below.rpartition("/")[2] for below in level["common_prefixes"]]
-            for name in [pattern[0]] if pattern[0] in names else names:
-                if matches(pattern[:1], [name]):
-                    yield from _walk(store, [*folder, name], pattern[1:])
-    # Consoles mark a folder with an empty object, which obstore lists without its closing slash.
-    parents = {item["path"].rpartition("/")[0] for item in objects}
-    for item in objects:
-        key = item["path"]
-        if (item["size"] or key not in parents) and matches(pattern, key.split("/")[depth:]):
-            yield key
+            raise local.failure(error.filename or pattern, error) from None
+    return [File(name, storage, root) for name in sorted(set(names))]

@@ -39,7 +39,7 @@ def failure(file: str, error: OSError) -> StorageError:
     if isinstance(error, StorageError):
         return error
     kinds = {FileNotFoundError: NotFound, PermissionError: Forbidden}
-    hint = f"; for its files write {file}/*" if isinstance(error, IsADirectoryError) else ""
+    hint = f"; for its files write {file}/" if isinstance(error, IsADirectoryError) else ""
     if descriptors.is_out_of_descriptors(error):
         hint = f"; {descriptors.ADVICE}"
     ours = kinds.get(type(error), StorageError)(f"cannot read {file}: {error.strerror}{hint}")

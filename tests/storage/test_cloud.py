@@ -110,6 +110,20 @@ def test_globs(put, keys):
         keys("t/*.zip")
 
 
+def test_folders(put, keys):
+    data = ["f/a.tar", "f/empty.tar", "f/k=1/deep/b.tar"]
+    markers = ["f/", "f/k=1/", "f/k=1", "f/void/", "f/old_$folder$"]
+    for key in [*data, *markers, "f/_SUCCESS", "f/README.md", "f/.tmp/c.tar", "f2/d.tar"]:
+        put(key, b"x" if key == "f/a.tar" else b"")
+    assert keys("f") == keys("f/") == data
+    assert keys("f/*") == ["f/README.md", "f/_SUCCESS", *data[:2]]
+    assert keys("f/**") == ["f/README.md", "f/_SUCCESS", *data]
+    assert keys("f/k=*/") == data[2:]
+    assert set(data) < set(keys(""))
+    put("f2", b"a file too")
+    assert (keys("f2"), keys("f2/"), keys("f3")) == (["f2"], ["f2/d.tar"], ["f3"])
+
+
 def test_a_listing_of_several_pages(s3, keys):
     backend = pytest.importorskip("moto.s3.models").s3_backends["123456789012"]["aws"]
     names = [f"many/{n:04}" for n in range(1100)]

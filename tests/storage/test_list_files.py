@@ -1,5 +1,5 @@
-import glob
 import json
+import os
 import threading
 from pathlib import Path
 
@@ -78,7 +78,6 @@ def test_no_match_is_an_error(files):
         {"a": "b"},
         ap.range(3),
         "ftp://a/b",
-        "s3://b/",
         "s3://a:b@c/d",
     ],
 )
@@ -97,13 +96,13 @@ def test_files_carry_their_storage():
 
 
 async def test_lists_once_a_run_and_off_the_loop(monkeypatch):
-    callers, iglob = [], glob.iglob
+    callers, scandir = [], os.scandir
 
     def spy(*arguments, **options):
         callers.append(threading.current_thread())
-        return iglob(*arguments, **options)
+        return scandir(*arguments, **options)
 
-    monkeypatch.setattr(glob, "iglob", spy)
+    monkeypatch.setattr(os, "scandir", spy)
     assert await ap.list_files("?.txt").repeat(3).collect() == ["a.txt", "b.txt"] * 3
     assert len(callers) == 1
     assert callers[0] is not threading.current_thread()

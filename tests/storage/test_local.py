@@ -40,7 +40,7 @@ async def test_errors_name_the_file_and_the_way_out(context, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"cannot read .*gone") as caught:
         await read(context, tmp_path / "gone")
     assert isinstance(caught.value, StorageError)
-    with pytest.raises(StorageError, match=r"write .*/\*"):
+    with pytest.raises(StorageError, match=r"write .*/$"):
         await read(context, tmp_path)
     with pytest.raises(StorageError, match="three slashes"):
         await read(context, "file://data/x")
