@@ -51,6 +51,9 @@ class Scheme:
     def module_of(self, kind: type) -> str:
         return kind.__module__
 
+    def keywords_of(self, fn: types.FunctionType) -> dict[str, Any] | None:
+        return fn.__kwdefaults__
+
 
 def fingerprint(
     *values: Any, keyed: bool = False, scheme: Scheme | None = None, urls: list[str] | None = None
@@ -202,7 +205,7 @@ class _Hasher:
     def _function_parts(self, fn: types.FunctionType) -> Iterator[Any]:
         is_ours = (fn.__module__ or "").partition(".")[0] == "asyncpipe"
         yield fn.__qualname__ if is_ours else fn.__code__
-        yield [fn.__defaults__, fn.__kwdefaults__]
+        yield [fn.__defaults__, self._scheme.keywords_of(fn) if is_ours else fn.__kwdefaults__]
         for cell in fn.__closure__ or ():
             try:
                 yield cell.cell_contents

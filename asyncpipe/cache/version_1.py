@@ -3,6 +3,7 @@
 It hashed a tree in which some stages were several nodes, and knew two modules by other names.
 """
 
+from types import FunctionType
 from typing import Any
 
 from asyncpipe.cache.fingerprint import Scheme, fingerprint
@@ -23,6 +24,19 @@ from asyncpipe.stages.to_device import ToDevice, ToTensors
 _MODULES = {
     "asyncpipe.elements.columns": "asyncpipe.stages.columns",
     "asyncpipe.elements.padding": "asyncpipe.stages.collating",
+}
+# A function such as `read_lines` was hashed with its defaults, so later keywords are left out.
+_READING = "storage on_error max_record_size"
+_KEYWORDS = {
+    "decode": "max_pixels",
+    "mix": "seed stop",
+    "read_csv": f"{_READING} encoding types columns names delimiter quoted skip_lines decimal "
+    "day_first",
+    "read_jsonl": f"{_READING} encoding",
+    "read_lines": f"{_READING} encoding",
+    "read_parquet": "storage on_error columns batch_size shard",
+    "read_tfrecord": f"{_READING} features",
+    "read_webdataset": _READING,
 }
 
 
@@ -51,6 +65,12 @@ class _Version1(Scheme):
 
     def module_of(self, kind: type) -> str:
         return _MODULES.get(kind.__module__, kind.__module__)
+
+    def keywords_of(self, fn: FunctionType) -> dict[str, Any] | None:
+        if fn.__qualname__ not in _KEYWORDS or not fn.__kwdefaults__:
+            return fn.__kwdefaults__
+        known = _KEYWORDS[fn.__qualname__].split()
+        return {name: value for name, value in fn.__kwdefaults__.items() if name in known}
 
 
 def _content_and_inputs(node: Node) -> tuple[Any, Any]:

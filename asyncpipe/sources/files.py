@@ -44,9 +44,8 @@ class ListFiles(Indexed):
         self._vouched = all(isinstance(name, File) for name in names)
         if storage is not None:
             names = [File(name, storage) if isinstance(name, File) else name for name in names]
-        self.entries: list[Any] = list(names)
-        if not self._vouched:
-            self.entries = parse_all(names, storage or DEFAULT)
+        entries: Any = names if self._vouched else parse_all(names, storage or DEFAULT)
+        self.entries: list[Any] = entries
         if not self.entries:
             raise ArgumentError("the list of files is empty")
         listed = Glob not in map(type, self.entries)
