@@ -8,7 +8,7 @@ import asyncpipe
 # Each may import only those after it.
 LAYERS = [
     "__init__", "trainers", "torch", "dask", "constructors", "readers", "pipeline", "writing",
-    "run", "service", "plan", "serving", "cache", "stages", "index", "sources", "lanes", "cuda",
+    "run", "service", "plan", "serving", "cache", "stages", "sources", "index", "lanes", "cuda",
     "image", "storage", "formats", "calls", "elements", "tuning", "core",
 ]  # fmt: skip
 

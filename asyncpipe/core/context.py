@@ -6,18 +6,18 @@ import asyncio
 from collections.abc import Callable, Coroutine, Hashable, Iterator
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from asyncpipe.core.blocks import Columnar
 from asyncpipe.core.chunk import Chunk, State, Stream, in_rows, refused
 from asyncpipe.core.history import FileLog
+from asyncpipe.core.lineage import Lineage as Lineage
 from asyncpipe.core.memory import Budget, Hold
 from asyncpipe.core.meter import Meter
 from asyncpipe.core.modes import Modes
 from asyncpipe.core.node import Node, cannot_replay
 from asyncpipe.core.randomness import Seed, derive
 from asyncpipe.core.scope import Scope
-from asyncpipe.core.split import Split
 from asyncpipe.core.stopping import Status, Stop, Stopped, cut_short
 from asyncpipe.core.traits import Needs
 
@@ -29,21 +29,6 @@ Input = Callable[["Context", State], Stream]
 _TIME_SLICE = 0.002
 _BYTES_A_PASS = 192 << 10
 _SMALLEST_BLOCK = 16 << 10
-
-
-class Lineage(NamedTuple):
-    """What the stages downstream have decided for this one. It travels with a lane to a process."""
-
-    epoch: int = 0
-    numbered: bool = False  # The epoch was given, so all ranks have the same.
-    again: bool = False  # An earlier pass that was not numbered either has been used.
-    path: tuple[Any, ...] = ()  # The rounds of repeats, and the lanes, that lead here.
-    lane_seed: int = 0  # Stands in for the seeds that the stages of a lane were not given.
-    rounds: float = 0  # How often the repeats downstream will open this; 0 without one.
-    before_shard: bool = False
-    replayed: bool = False  # A stage downstream resumes by reading this one's output again.
-    dealt: int = 0  # Elements that an earlier set of ranks consumed in this epoch.
-    split: Split | None = None  # This worker makes only its own part of the output.
 
 
 class Shared:
@@ -95,6 +80,7 @@ class RunScope(Scope):
 class Context:
     files_read: FileLog | None = None  # Set by a stage that needs to know what feeds it.
     lanes = 1  # How many of its kind may be open at once, and so share the memory.
+    index_scope: RunScope  # Set by an indexed stage, for what its sources keep while it is open.
 
     def __init__(self, shared: Shared, lineage: Lineage, meter: Meter, stop: Stop) -> None:
         self.shared = shared
@@ -188,7 +174,7 @@ async def _supervise(
     meter.open += 1
     pieces: Iterator[Chunk] = iter(())  # Of a chunk of columns, for a stage that needs rows.
     try:
-        stream = scope.streams[node] = node.run(context, state)
+        stream = scope.streams[node] = node.resume(context, state)
         while True:
             meter.pull_clock -= perf_counter()
             meter.pulls_open += 1

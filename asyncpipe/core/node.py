@@ -68,6 +68,10 @@ class Node:
         """The stage's async generator: from the start if `state` is None, else just past it."""
         raise NotImplementedError
 
+    def resume(self, context: Context, state: State) -> Stream:
+        """How a context opens the stage."""
+        return self.run(context, state)
+
     def needs_of_input(self, needs: Needs) -> Needs:
         # A stage that replays is itself a buffer of the user's.
         return Needs(most_ahead=None if self._replays else needs.most_ahead)

@@ -17,6 +17,7 @@ from asyncpipe.core.faults import OnError
 from asyncpipe.core.history import History, noted
 from asyncpipe.core.locations import identity, shown
 from asyncpipe.core.node import Node, Plan
+from asyncpipe.index.layout import FileBlocks
 from asyncpipe.lanes.cycle import interleave
 from asyncpipe.lanes.opening import declare_lanes
 from asyncpipe.lanes.pool import CALLS_AHEAD, Ahead, Interleaving
@@ -36,6 +37,10 @@ class FileNode(Node):
 
     async def files(self, context: Context) -> list[File]:
         return [self.file]
+
+    def blocks(self, context: Context) -> FileBlocks:
+        """For `index=`."""
+        raise NotImplementedError
 
     def with_version(self, context: Context, version: Any, chunk: Chunk) -> Chunk:
         """A replay may pass through the whole file, so its version goes into the history."""
