@@ -8,7 +8,7 @@ from time import monotonic, perf_counter
 from types import CoroutineType
 from typing import Any
 
-from asyncpipe.calls.job import Job
+from asyncpipe.calls.job import Job, is_fatal, never_skipped
 from asyncpipe.calls.runners import Runner
 from asyncpipe.core import checks
 from asyncpipe.core.backoff import backoff
@@ -71,6 +71,8 @@ class Attempts:
 
     def _backoff(self, error: Exception, failures: int) -> float | None:
         """Seconds to wait after this many failures, or None to give up."""
+        if is_fatal(error):
+            return None
         which = self._retry_on
         wanted = isinstance(error, which) if isinstance(which, type | tuple) else which(error)
         if failures > self._retries or not wanted:
@@ -172,5 +174,7 @@ async def call_on(
     if not job.results:  # Its worker was lost before the call.
         return await call_on(runner, fn, item, timeout, guard)
     if job.failed:
+        if job.results[0].fatal:
+            never_skipped(job.results[0].error)
         raise raisable(job.results.pop().error)
     return job

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from asyncpipe.calls.per_worker import Replicas
 from asyncpipe.calls.runners import Runner
 
 
@@ -22,4 +23,5 @@ class Function(NamedTuple):
     device: Any = None  # Where the elements are.
     ahead: Callable[[], int] | None = None  # Gives a new `buffer_size` after each delivery.
     batch_size: int = 0  # Of the next stage, if that can use results that lie side by side.
+    replicas: Replicas | None = None  # Those that `fn` calls, if it is a `per_worker`.
     fusion: tuple[object, int] | None = None

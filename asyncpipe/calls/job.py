@@ -5,12 +5,15 @@ from collections.abc import Callable
 from operator import length_hint
 from time import perf_counter, thread_time
 from types import CoroutineType
-from typing import Any
+from typing import Any, TypeVar
 
 from asyncpipe.calls.overruns import patrol
 from asyncpipe.core.scope import raise_if_cancelled
 from asyncpipe.elements.reuse import Guard, NoResult, Reused
 
+E = TypeVar("E", bound=BaseException)
+
+_NEVER_SKIPPED = "_asyncpipe_never_skipped"
 PATIENCE = 5  # A job is cut short after this many times its budget.
 
 
@@ -22,6 +25,16 @@ class Failure(NoResult):
     def __init__(self, error: BaseException, *, fatal: bool = False) -> None:
         self.error = error
         self.fatal = fatal  # The executor's fault, not the element's, so never to be skipped.
+
+
+def never_skipped(error: E) -> E:
+    """Mark an error for which no element is to blame, so it is neither retried nor skipped."""
+    vars(error)[_NEVER_SKIPPED] = True
+    return error
+
+
+def is_fatal(error: BaseException) -> bool:
+    return isinstance(error, Reused) or _NEVER_SKIPPED in vars(error)
 
 
 class Wave:
@@ -65,6 +78,7 @@ class Job:
         "tolerant",
         "wanted",
         "wave",
+        "worker",
     )  # fmt: skip
 
     def __init__(
@@ -98,6 +112,7 @@ class Job:
         self.began = 0.0
         self.seconds = 0.0
         self.cpu_seconds = 0.0
+        self.worker = -1  # The index of the thread that has taken it.
 
     def begin(self) -> bool:
         """Start the clock, or say that the job should be finished without running."""
@@ -111,7 +126,7 @@ class Job:
 
     def fail(self, error: BaseException, *, fatal: bool = False) -> bool:
         """Record a failed call, and say whether to go on."""
-        self.failed, fatal = True, fatal or isinstance(error, Reused)
+        self.failed, fatal = True, fatal or is_fatal(error)
         self.results.append(Failure(error, fatal=fatal))
         if fatal or not self.tolerant:
             self.break_wave()

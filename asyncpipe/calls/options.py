@@ -33,6 +33,12 @@ class CallOptions(TypedDict, total=False):
     batch_size: int | None
 
 
+class MapOptions(CallOptions, total=False):
+    """The keywords of `map`."""
+
+    seed: int | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Calls:
     """After `checked`, None means AUTOTUNE for `concurrency` and `buffer_size`."""
@@ -48,13 +54,14 @@ class Calls:
     on_error: OnError = "raise"
     name: str | None = None
     batch_size: int = 0  # If set, each call takes a list of up to this many elements.
+    seed: int | None = None  # If set, the worker's generators are seeded for each element.
     served: bool = False  # Set by the planner: each element has a ticket.
     tuning: Tuning = dataclasses.field(default_factory=Tuning, compare=False)
 
     @classmethod
     def checked(cls, options: CallOptions) -> "Calls":
-        if unknown := sorted(options.keys() - CallOptions.__optional_keys__):
-            known = ", ".join(CallOptions.__annotations__)
+        if unknown := sorted(options.keys() - MapOptions.__optional_keys__):
+            known = ", ".join(MapOptions.__annotations__)
             raise ArgumentTypeError(f"there is no option {unknown[0]!r}; there are: {known}")
         executor = options.get("executor")
         if not isinstance(executor, Executor) and executor not in _NAMED:
@@ -83,7 +90,20 @@ class Calls:
         batch_size = 0 if size is None else checks.integer("batch_size", size)
         if buffer_size is not None and buffer_size < batch_size:
             raise ArgumentError("buffer_size counts elements, so it must be at least batch_size")
+        seed = checks.seed(options.get("seed"))
+        if seed is not None and executor != "process":
+            raise ArgumentError(
+                "seed= sets the global random generators for each element, and only "
+                "executor='process' gives a call those to itself. Elsewhere, use "
+                "random_map(fn, seed=...), which hands fn a generator"
+            )
+        if seed is not None and batch_size:
+            raise ArgumentError(
+                "seed= is for each element, so it cannot go with batch_size: to seed each list, "
+                "use batch(size, collate=list).map(fn, executor='process', seed=...).unbatch()"
+            )
         return cls(
+            seed=seed,
             executor=executor,
             concurrency=checks.tunable("concurrency", concurrency),
             ordered=checks.flag("ordered", options.get("ordered", True)),

@@ -13,6 +13,7 @@ from asyncpipe.calls.around import Around, awaited_inside
 from asyncpipe.calls.attempts import Attempt, Attempts, call_on, within
 from asyncpipe.calls.dispatch import Dispatcher
 from asyncpipe.calls.options import Calls
+from asyncpipe.calls.per_worker import Replicas, WithReplicas
 from asyncpipe.calls.runners import LoopRunner, Runner, TaskRunner, ThreadRunner
 from asyncpipe.core.context import Context
 from asyncpipe.elements.reuse import Guard
@@ -21,8 +22,11 @@ from asyncpipe.elements.reuse import Guard
 class Placement:
     """For one opening of a stage."""
 
-    def __init__(self, context: Context, calls: Calls, around: Around) -> None:
+    def __init__(
+        self, context: Context, calls: Calls, around: Around, replicas: Replicas | None
+    ) -> None:
         self._context, self._calls, self._around = context, calls, around
+        self._replicas = replicas
 
     def runner(self, *, is_async: bool) -> Runner:
         context = self._context
@@ -45,15 +49,19 @@ class Placement:
             from asyncpipe.calls.foreign import ExecutorRunner
 
             return ExecutorRunner(executor, around, owner=self._calls.tuning)
-        return LoopRunner(around) if executor == "loop" else ThreadRunner(around)
+        return LoopRunner(around) if executor == "loop" else ThreadRunner(around, self._replicas)
 
     def dispatcher(
-        self, runner: Runner, fn: Callable[[Any], Any], *, may_be_async: bool, **options: Any
+        self, runner: Runner, fn: Any, *, may_be_async: bool, **options: Any
     ) -> Dispatcher:
         calls, modes = self._calls, self._context.shared.modes
         if modes is not None and runner.placement in ("process", "executor"):
             fn = partial(modes.call, fn)
+        if self._replicas is not None and runner.placement == "process":
+            fn = WithReplicas(fn, self._replicas)
         runner.limit = calls.concurrency or 1
+        if self._replicas is not None and calls.served:
+            runner.warm_up(fn)
         plain, if_async = runner, None
         on_threads = calls.executor in (None, "thread") and not (calls.timeout or calls.rate)
         if isinstance(runner, TaskRunner):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import heapq
 import queue
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any
 
 from asyncpipe.calls.around import Around
 from asyncpipe.calls.job import Job
+from asyncpipe.calls.per_worker import Replicas
 from asyncpipe.core import threads
 from asyncpipe.core.context import Context
 from asyncpipe.core.pace import MOST_ELEMENTS
@@ -35,6 +37,9 @@ class Runner:
 
     def submit(self, job: Job) -> None:
         raise NotImplementedError
+
+    def warm_up(self, fn: Any) -> None:
+        """Start all workers now, so that no call waits for one to load `fn`."""
 
     def abandon(self, job: Job) -> None:
         """Nobody waits for this running job any more, and it should not hold up others."""
@@ -65,12 +70,13 @@ class ThreadRunner(Runner):
 
     placement = "thread"
 
-    def __init__(self, around: Around = nullcontext) -> None:
+    def __init__(self, around: Around = nullcontext, replicas: Replicas | None = None) -> None:
         self._loop = asyncio.get_running_loop()
-        self._around = around
+        self._around, self._replicas = around, replicas
         self._variables = contextvars.copy_context()
         self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._workers = 0
+        self._workers = self._started = 0
+        self._free: list[int] = []  # A heap of the indices of the threads that have left.
         self._unfinished = 0
         self._leaving: list[None] = []  # A token for each thread that should leave.
         self._closed = False
@@ -78,29 +84,43 @@ class ThreadRunner(Runner):
     def submit(self, job: Job) -> None:
         self._unfinished += 1
         self._queue.put(job)
-        self._staff()
+        self._staff(self._unfinished)
 
-    def _staff(self) -> None:
+    def warm_up(self, fn: Any) -> None:
+        self._staff(self.limit)
+
+    def _staff(self, wanted: int) -> None:
         while self._workers > self.limit:
             self._workers -= 1
             self._leaving.append(None)
-        while self._workers < min(self.limit, self._unfinished) and not self._closed:
+        while self._workers < min(self.limit, wanted) and not self._closed:
             self._workers += 1
-            threads.start(partial(self._variables.copy().run, self.work))
+            index = heapq.heappop(self._free) if self._free else self._started
+            self._started = max(self._started, index + 1)
+            threads.start(partial(self._variables.copy().run, self.work, index))
 
     def abandon(self, job: Job) -> None:
         job.abandoned = True
         self._unfinished -= 1
         # Its thread leaves when the call returns; until then another stands in.
         self._workers -= 1
-        self._staff()
+        heapq.heappush(self._free, job.worker)
+        self._staff(self._unfinished)
 
-    def work(self) -> None:
-        """The life of one thread. A subclass wraps this to give each something of its own."""
+    def work(self, index: int) -> None:
+        """The life of one thread. No other of this runner has its index meanwhile."""
+        with nullcontext() if self._replicas is None else self._replicas.as_worker(index):
+            self.take_jobs(index)
+
+    def take_jobs(self, index: int) -> None:
         while (job := self._queue.get()) is not None:
+            job.worker = index
             self.execute(job)
             threads.notify(self._loop, self._finished, job)
-            if job.abandoned or self._should_leave():
+            if job.abandoned:
+                return
+            if self._should_leave():
+                threads.notify(self._loop, heapq.heappush, self._free, index)
                 return
             del job
         self._queue.put(None)

@@ -111,7 +111,7 @@ class _Stream:
 
     def _start(self, first: list[Span]) -> None:
         context, function, calls = self._context, self._function, self._calls
-        placement = self._placement = Placement(context, calls, self._around)
+        placement = self._placement = Placement(context, calls, self._around, function.replicas)
         if self._fusion is not None and self._fusion.was_used:
             runner = self._fusion.thread(self._around)  # The function stays where it began.
         elif function.runner is not None:

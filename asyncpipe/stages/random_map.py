@@ -20,11 +20,15 @@ class RandomMap(Calling):
     ) -> None:
         super().__init__(source, fn, calls)
         self.declare_random(seed)
-        # One function for all epochs, so that worker processes keep what it has loaded.
-        self._call = partial(_call_with_generator, fn)
 
     def run(self, context: Context, state: State) -> Stream:
-        return self.call_each(context, state, self._call, key=context.random_key(self))
+        return self.call_each(
+            context, state, self.fn, _with_generator, key=context.random_key(self)
+        )
+
+
+def _with_generator(fn: Callable[..., Any]) -> Callable[[Any], Any]:
+    return partial(_call_with_generator, fn)
 
 
 def _call_with_generator(fn: Callable[..., Any], argument: tuple[Any, int, int]) -> Any:

@@ -134,10 +134,11 @@ class Lease:
     Only `revoke` may be called while another thread is using the lease.
     A `roomy` one is for a whole pipeline: it shares enough memory for several large batches, and
     if it has been sent much data, it waits for the next epoch rather than serve a validation pass.
+    `worker` is the index to give `per_worker`, if the function is one.
     """
 
-    def __init__(self, shipper: Shipper, *, roomy: bool = False) -> None:
-        self._roomy = roomy
+    def __init__(self, shipper: Shipper, *, roomy: bool = False, worker: int | None = None) -> None:
+        self._roomy, self._worker = roomy, worker
         self.is_ready = False
         self.is_revoked = False
         self._shipper = shipper
@@ -153,6 +154,8 @@ class Lease:
             if self.is_ready and self._child:
                 return self._child
             key, data = self._shipper.pack(fn)
+            if self._worker is not None:
+                key += f"/{self._worker}"
             owner = self._shipper.owner()
             child = self._child = self._child or _pool.take(key, owner, roomy=self._roomy)
             is_new = child.run is None
@@ -176,7 +179,7 @@ class Lease:
             child.run = self._shipper.run
         if child.key != key and not self.is_revoked:
             child.key = None
-            child.ask(Session.load, data)
+            child.ask(Session.load, data, self._worker)
             child.key = key
             is_costly = self._roomy and len(data) >= _COSTLY_BYTES
             child.kept_for = self._shipper.owner if is_costly else None

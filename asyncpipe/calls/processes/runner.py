@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from asyncpipe.calls.job import Job
+from asyncpipe.calls.per_worker import WithReplicas
 from asyncpipe.calls.processes.channel import Disconnected, Kind
 from asyncpipe.calls.processes.pickling import Untransferable
 from asyncpipe.calls.processes.pool import MOST_DEATHS, Lease, Revoked
@@ -39,14 +40,19 @@ class ProcessRunner(ThreadRunner):
         self._fn = job.fn
         super().submit(job)
 
-    def work(self) -> None:
-        lease = self._leases[threading.get_ident()] = Lease(self._shipper)
+    def warm_up(self, fn: Any) -> None:
+        self._fn = fn
+        super().warm_up(fn)
+
+    def work(self, index: int) -> None:
+        worker = index if isinstance(self._fn, WithReplicas) else None
+        lease = self._leases[threading.get_ident()] = Lease(self._shipper, worker=worker)
         try:
             if not self._closed:
                 # Before taking a job that a warm worker could do. A fault recurs in `execute`.
                 with contextlib.suppress(BaseException):
                     lease.child(self._fn)
-            super().work()
+            self.take_jobs(index)
         finally:
             del self._leases[threading.get_ident()]
             lease.end()

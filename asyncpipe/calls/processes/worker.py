@@ -88,7 +88,7 @@ class Session:
                     return True
         return False
 
-    def load(self, data: bytes) -> None:
+    def load(self, data: bytes, worker: int | None = None) -> None:
         self.fn, self._guard = None, Guard()
         importlib.invalidate_caches()
         self.fn = shipment.unpack(data)
@@ -98,6 +98,9 @@ class Session:
             shipment.reseed([torch.default_generator])
         if cv2 := sys.modules.get("cv2"):
             cv2.setRNGSeed(int.from_bytes(os.urandom(3)))
+        if worker is not None:  # Last, so that it may seed them in its own way.
+            self.fn, replicas = self.fn
+            replicas.set_up(worker)
         self.channel.send(None)
 
     def run(self, items: list[Any], budget: float, tolerant: bool, stack: bool) -> None:
