@@ -2,6 +2,7 @@
 
 import contextvars
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from types import CoroutineType
 from typing import Any, NamedTuple
 
@@ -12,6 +13,10 @@ from asyncpipe.core.errors import Dropped
 from asyncpipe.core.scope import stepping
 from asyncpipe.core.spans import Span, spans
 from asyncpipe.core.split import Places
+
+
+class Skipped(Dropped):
+    """A stage has left the element out on purpose."""
 
 
 class Tickets:
@@ -39,7 +44,7 @@ class Tickets:
         for start, stop in runs:
             for position in range(start, stop):
                 if (ticket := self.waiting.pop(position, None)) is not None:
-                    ticket.fail(Dropped(f"{self._name} dropped this request"))
+                    ticket.fail(Skipped(f"{self._name} dropped this request"))
         return NO_STATE
 
     def hand_on(self, kept: Sequence[int], *, worked_on: bool) -> list[Any]:
@@ -66,6 +71,7 @@ def call_isolated(fn: Callable[[Any], Any], call: Call) -> Any:
     else:
         # A copy, because an attempt that timed out may still be running in the last one.
         variables = call.ticket.variables = call.ticket.variables.copy()
+        call.ticket.started = call.ticket.started or perf_counter()
     result = variables.run(fn, call.argument)
     return _Isolated(variables, result).run() if type(result) is CoroutineType else result
 

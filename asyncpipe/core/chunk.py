@@ -31,6 +31,7 @@ class Ticket(Protocol):
 
     worked_on: bool  # A function of the user's has run on the element as it is now grouped.
     variables: contextvars.Context  # In which the user's functions are called for it.
+    started: float  # The `perf_counter()` of the first such call, or 0.
 
     @property
     def abandoned(self) -> bool:

@@ -1,171 +1,215 @@
-"""The batches of a service: their tickets, and how late each is formed."""
+"""The batches of a service, each formed as late as it can be."""
 
-import contextvars
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import partial
 from typing import Any
 
-from asyncpipe.calls.dispatch import Abandoned
-from asyncpipe.calls.options import Calls
+from asyncpipe.calls.around import around_calls
 from asyncpipe.core import faults
 from asyncpipe.core.buffer import Buffer
-from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream, Ticket
+from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ElementError
+from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.node import Node
 from asyncpipe.core.spans import Span
+from asyncpipe.core.threads import off_loop
 from asyncpipe.elements.grouping import Rule
 from asyncpipe.elements.scheduler import schedule
-from asyncpipe.serving.isolation import collate_alike
-from asyncpipe.serving.requests import Backlog, Entry, has_left
-from asyncpipe.stages.batch import Batch
+from asyncpipe.serving.backlog import SHARE, Entry, still_wanted
+from asyncpipe.serving.batch_tickets import BatchTicket
+from asyncpipe.serving.isolation import alike
+from asyncpipe.serving.line import Failed, Line
+from asyncpipe.serving.requests import ServedRequests
+from asyncpipe.stages.batch import LIGHT_BYTES, Batch
 
 _OVERTAKEN = 256  # A rare bucket leaves, full or not, once this many requests have passed it.
-
-
-class Line(Backlog):
-    """The requests that wait for a batch, and the count of batches between here and unbatch."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.alone: deque[Entry] = deque()
-        self.in_flight = 0
-        self.sizes: Counter[int] = Counter()
-        self.later_calls: list[Calls] = []  # Those between here and unbatch.
-        self.last_calls = Calls()  # Of the last function among them.
-
-    @property
-    def has_room(self) -> bool:
-        """One more full batch may be on its way than the functions can take together."""
-        return self.in_flight <= (sum(calls.width for calls in self.later_calls) or 1)
-
-    @property
-    def is_idle(self) -> bool:
-        return self.in_flight < self.last_calls.width
-
-
-class BatchTicket:
-    """The callers in one batch. If it fails, each goes round again in a batch of their own."""
-
-    __slots__ = ("_items", "_line", "_members", "variables", "worked_on")
-    late = False
-
-    def __init__(self, line: Line, items: list[Any], members: list[Ticket]) -> None:
-        self._line, self._items, self._members = line, items, members
-        self.worked_on = False
-        self.variables = contextvars.copy_context()  # The service's own, and so no caller's.
-        line.in_flight += 1
-
-    @property
-    def abandoned(self) -> bool:
-        # Until work has gone into it, a batch is cheap to form again without those who left.
-        left = [member.abandoned for member in self._members]
-        return all(left) if self.worked_on else any(left)
-
-    def __len__(self) -> int:
-        return len(self._members)
-
-    def fail(self, error: BaseException) -> None:
-        entries = list(zip(self._items, self._land(), strict=True))
-        if type(error) is Abandoned:
-            self._line.waiting.extendleft(reversed(entries))
-        elif len(entries) > 1:
-            self._line.alone += entries
-        else:
-            entries[0][1].fail(error)
-
-    def dissolve(self, results: int) -> list[Ticket]:
-        """The members, in order, if there is one result for each."""
-        if results != len(self._members):
-            raise ElementError(
-                f"a batch of {len(self._members)} requests gave {results} results: between batch "
-                "and unbatch, each function must return one result for each input, in order. "
-                "A tuple stands for fields, so return a list of results"
-            )
-        return self._land()
-
-    def _land(self) -> list[Ticket]:
-        self._line.in_flight -= 1
-        self._line.changed.wake()
-        return self._members
+_RANKED_BYTES = 256 << 20  # Of requests that wait in the line so that others can overtake them.
 
 
 class ServedBatch(Node):
-    """Forms each batch as late as possible: a full one if there is room, a part only if idle."""
+    """A full batch leaves if there is room for it, and a partial one only if the model is idle."""
 
     def __init__(self, batch: Batch) -> None:
         self.kind = batch.kind
         super().__init__(batch.source)
         self._batch, self.line = batch, Line()
+        self.appetite = batch.grouping.rule().appetite
+        # With no work before the batch, callers join its line themselves.
+        self._is_first = isinstance(batch.source, ServedRequests) and batch.key is None
+        if isinstance(batch.source, ServedRequests) and self._is_first:
+            batch.source.inbox = self.line
 
     def run(self, context: Context, state: State) -> Stream:
-        batch, collate = self._batch, self._batch.collator(context)
-        if batch.is_ours:
-            collate = partial(collate_alike, collate)
-        return batch.collated(context, self._groups, None, collate)
+        batch = self._batch
+        self.line.batch = context.meter
+        if batch.is_ours or batch.collate is list:
+            return self._collated_here(context)
+        return batch.collated(context, self._as_chunks, None, batch.collator(context))
 
-    async def _groups(self, context: Context, state: State) -> Stream:
-        grouping, line = self._batch.grouping, self.line
-        rule = grouping.rule()
-        intake = _Intake(context, self._batch.elements(context, None), line, rule)
-        async with aclosing(schedule(rule, intake, grouping.timeout or 0.0)) as steps:
+    async def _as_chunks(self, context: Context, state: State) -> Stream:
+        async with aclosing(self._groups(context)) as groups:
+            async for items, ticket in groups:
+                yield Chunk([items], NO_STATE, [ticket])
+                del items, ticket
+
+    async def _collated_here(self, context: Context) -> Stream:
+        """Our own collates need no stream of calls, whose hops would delay a lone request."""
+        batch, collate = self._batch, self._batch.collator(context)
+        around = around_calls(context, self.traits.device)
+
+        def collated(items: list[Any]) -> Any:
+            with around():
+                return collate(items)
+
+        async with aclosing(self._groups(context)) as groups:
+            async for items, ticket in groups:
+                items = self._elements(items)
+                try:
+                    is_light = batch.collate is list or weigh_all(items) < LIGHT_BYTES
+                    result = collated(items) if is_light else await off_loop(collated, items)
+                except Exception as error:
+                    await faults.report(context, "raise", error, items, "at a batch", ticket)
+                else:
+                    yield Chunk([result], NO_STATE, [ticket])
+                    del result
+                del items, ticket
+
+    def _elements(self, items: list[Any]) -> list[Any]:
+        return items if self._batch.key is None else [element for _, element in items]
+
+    async def _groups(self, context: Context) -> AsyncGenerator[tuple[list[Any], Any], None]:
+        batch, line, rule = self._batch, self.line, self._batch.grouping.rule()
+        source = None if self._is_first else batch.elements(context, None)
+        intake = _Intake(context, source, line, rule)
+        async with aclosing(schedule(rule, intake, batch.grouping.timeout or 0.0)) as steps:
             async for _ in steps:
-                if live := [
-                    each for each in _entries(rule.full.popleft()) if not has_left(each[1])
-                ]:
-                    items, members = [item for item, _ in live], [member for _, member in live]
-                    line.sizes[len(live)] += 1
-                    yield Chunk([items.copy()], NO_STATE, [BatchTicket(line, items, members)])
-                    del items, members
-                del live
+                entries, part_of = intake.next_group(rule)
+                if len(entries) > 1 and batch.is_ours and part_of is None:
+                    entries = self._without_misfits(entries)
+                if entries:
+                    line.sizes[len(entries)] += 1
+                    yield [item for item, _ in entries], BatchTicket(line, entries, part_of)
+                del entries
+
+    def _without_misfits(self, entries: list[Entry]) -> list[Entry]:
+        """Those that would change the type of the first, or not stack with it, go after it."""
+        elements = self._elements([item for item, _ in entries])
+        groups = alike(elements, pads=self._batch.collate is not None)
+        if len(groups) == 1:
+            return entries
+        first, *others = [[entries[index] for index in group] for group in groups]
+        self.line.regrouped += [(group, None) for group in others]
+        return first
 
 
 class _Intake:
     """Requests stay in the line, where they can still be reordered, until a batch needs them."""
 
-    def __init__(self, context: Context, source: Stream, line: Line, rule: Rule) -> None:
+    def __init__(self, context: Context, source: Stream | None, line: Line, rule: Rule) -> None:
         self._context, self._line, self.changed = context, line, line.changed
-        self._buffer = Buffer(context, source, rule.appetite, arrived=line.changed)
+        self._buffer = None
+        if source is None:
+            self._requests = context.meter.child(0, ServedRequests.kind, ServedRequests.kind)
+        else:
+            self._buffer = Buffer(context, source, rule.appetite, arrived=line.changed)
+        self._request_bytes = 0
+        self._regrouped: tuple[Chunk, Failed | None] | None = None
+        self._held: Counter[float] = Counter()  # The priorities in a rule that has buckets.
+        self._jumps = 0
 
     async def offer(self, rule: Rule) -> bool:
         line, buffer = self._line, self._buffer
         while True:
-            if buffer.ready and len(line.waiting) < 2 * rule.appetite:
+            if buffer is not None and buffer.ready and self._wants_more(rule):
                 if (chunk := buffer.take()) is None:
                     return False
-                line.waiting += zip(chunk.items, chunk.tickets or (), strict=True)
-                del chunk
+                if line.is_ranked:
+                    self._request_bytes = weigh_all(chunk.items) // len(chunk.items)
+                for item, ticket in zip(chunk.items, chunk.tickets or (), strict=True):
+                    line.add(item, ticket)
+                del chunk, item, ticket
             if not line.has_room:
                 await line.changed.wait()
                 continue
-            while line.waiting and not rule.full and not line.alone:
-                await self._add(rule)
+            while line.count and not rule.full and not line.regrouped:
+                await self._add(rule, line.take(rule.appetite - _count_held(rule)))
             oldest = rule.oldest
-            if line.alone:
-                item, ticket = line.alone.popleft()
-                rule.full.appendleft(Chunk([[item]], NO_STATE, [[ticket]]))
+            if line.regrouped:
+                entries, part_of = line.regrouped.popleft()
+                self._regrouped = _as_group(entries), part_of
+                rule.full.appendleft(self._regrouped[0])
             elif oldest is not None and rule.position - oldest > max(_OVERTAKEN, 4 * rule.appetite):
                 rule.full.appendleft(rule.flush())
-            if rule.full or not buffer.ready:
+            if rule.full or buffer is None or not buffer.ready:
                 return True
+
+    def _wants_more(self, rule: Rule) -> bool:
+        """An urgent request cannot overtake in the earlier stages, so they must not back up."""
+        line = self._line
+        if line.is_ranked and line.count * self._request_bytes < _RANKED_BYTES:
+            return True
+        return line.count < 2 * rule.appetite
 
     def may_flush(self, rule: Rule) -> bool:
         return not rule.full and self._line.is_idle
 
-    async def _add(self, rule: Rule) -> None:
-        context, line = self._context, self._line
-        held = 0 if rule.keyed or rule.oldest is None else rule.position - rule.oldest
-        offered = line.take(rule.appetite - held)
-        items, tickets, start = [e[0] for e in offered], [e[1] for e in offered], rule.position
+    async def _add(self, rule: Rule, offered: list[Entry]) -> None:
+        context, start = self._context, rule.position
         try:
-            rule.add(Span(items, tickets, start, start + len(items), NO_STATE))
+            _add_to(rule, offered)
         except ElementError as error:
-            index = rule.position - start
-            line.waiting.extendleft(reversed(offered[index + 1 :]))
-            await faults.report(
-                context, "raise", error, items[index], "at a request", tickets[index]
-            )
+            item, ticket = offered[rule.position - start]
+            self._line.put_back(offered[rule.position - start + 1 :])
+            offered = offered[: rule.position - start]
+            await faults.report(context, "raise", error, item, "at a request", ticket)
+        if self._buffer is None:
+            self._requests.elements += len(offered)
+        if rule.keyed:
+            self._held.update([ticket.priority for _, ticket in offered])
+
+    def next_group(self, rule: Rule) -> tuple[list[Entry], Failed | None]:
+        """Once `rule.full` has one. It is empty if all its callers have left."""
+        group, part_of = rule.full.popleft(), None
+        entries = _entries(group)
+        if self._regrouped is not None and group is self._regrouped[0]:
+            part_of, self._regrouped = self._regrouped[1], None
+        elif rule.keyed:
+            if len(self._held) > 1 and _priority(entries) < max(self._held):
+                entries = self._most_urgent(rule, entries)
+            self._held -= Counter([ticket.priority for _, ticket in entries])
+        return still_wanted(entries), part_of
+
+    def _most_urgent(self, rule: Rule, due: list[Entry]) -> list[Entry]:
+        """A bucket with a higher priority leaves in place of the one that is due, full or not."""
+        groups = [due, *map(_entries, rule.full)]
+        rule.full.clear()
+        while rule.oldest is not None:
+            groups.append(_entries(rule.flush()))
+        groups.sort(key=lambda entries: min(ticket.arrived for _, ticket in entries))
+        self._jumps += 1
+        chosen = max(groups, key=_priority) if self._jumps % SHARE else groups[0]
+        _add_to(rule, [entry for group in groups if group is not chosen for entry in group])
+        return chosen
+
+
+def _count_held(rule: Rule) -> int:
+    return 0 if rule.keyed or rule.oldest is None else rule.position - rule.oldest
+
+
+def _add_to(rule: Rule, entries: list[Entry]) -> None:
+    if entries:
+        items, tickets = [item for item, _ in entries], [ticket for _, ticket in entries]
+        rule.add(Span(items, tickets, rule.position, rule.position + len(items), NO_STATE))
+
+
+def _priority(entries: list[Entry]) -> float:
+    return max(ticket.priority for _, ticket in entries)
+
+
+def _as_group(entries: list[Entry]) -> Chunk:
+    return Chunk([[item for item, _ in entries]], NO_STATE, [[ticket for _, ticket in entries]])
 
 
 def _entries(group: Chunk) -> list[Entry]:

@@ -1,6 +1,6 @@
 """Nothing that a caller of a service gets may depend on, or reveal, the other callers."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,11 @@ from asyncpipe.elements import snapshots
 
 _INT64_END = 1 << 63
 _SIMPLE = frozenset({float, bool, str, bytes, type(None)})
+_NEVER_STACKED = frozenset({str, bytes, dict, type(None)})
+
+
+class Ambiguous(ElementError):
+    """Only a batch of several callers can raise this, so none of them ever sees it."""
 
 
 class TupleCheck:
@@ -29,32 +34,57 @@ class TupleCheck:
             if len(batch) != callers:
                 self._fields.add(path)
             elif callers > 1:
-                raise ElementError("a tuple as long as its batch can be dealt out in two ways")
+                raise Ambiguous("a tuple as long as its batch can be dealt out in two ways")
         for key, part in (tree.branches(batch) or {}).items():
             self(part, callers, (*path, key))
 
 
-def collate_alike(collate: Callable[[list[Any]], Any], elements: list[Any]) -> Any:
-    """Fails where one element would change the type of another, so that each runs singly."""
-    if len(elements) > 1 and len(set(map(_form, elements))) > 1:
-        raise ElementError("the requests of this batch have different types")
-    return collate(elements)
+def check_rows(batch: Any) -> None:
+    """An object with a length, such as a model's cache, need not count the callers by it."""
+    for path, leaf in tree.leaves(batch):
+        kind = type(leaf)
+        is_rows = isinstance(leaf, Sequence) or hasattr(kind, "shape") or hasattr(kind, "__array__")
+        if path and hasattr(kind, "__len__") and not is_rows:
+            raise ElementError(
+                f"cannot unbatch: batch{path} is a {kind.__name__}, which may hold the data of all "
+                "callers. Return a list or an array with a row for each, or leave it out"
+            )
 
 
-def _form(value: Any) -> object:
-    """All that decides the type of a value in a batch."""
+def alike(elements: list[Any], *, pads: bool) -> list[Sequence[int]]:
+    """The indices, in groups within which no element changes what the collate makes of another."""
+    kind, *others = set(map(type, elements))
+    if not others and (kind in _SIMPLE or (kind is int and max(elements) < _INT64_END)):
+        return [range(len(elements))]
+    groups: dict[object, list[int]] = {}
+    for index, element in enumerate(elements):
+        try:
+            groups.setdefault(_form(element, pads), []).append(index)
+        except Exception:  # The collate will say what is wrong with it, to its caller alone.
+            groups[object()] = [index]
+    return list(groups.values())
+
+
+def _form(value: Any, pads: bool) -> object:
+    """All that decides the type of a value in a batch, and whether it stacks."""
     kind = type(value)
     if kind is int:
         return np.int64 if value < _INT64_END else np.uint64
     if kind in _SIMPLE:
         return kind
     if kind is list:
-        if set(map(type, value)) == {int}:
-            return list, frozenset([_form(max(value))])
-        return list, frozenset(map(_form, value))
+        kinds = set(map(type, value))
+        if kinds == {int}:
+            forms = frozenset([_form(max(value), pads)])
+        else:
+            forms = frozenset(kinds if kinds <= _SIMPLE else (_form(each, pads) for each in value))
+        # Lists of numbers become an array only if they are equally long.
+        return list, forms, None if pads or kinds <= _NEVER_STACKED else len(value)
     if hasattr(kind, "dtype") or (parts := tree.branches(value)) is None:
-        return kind, getattr(value, "dtype", None)
-    return kind, tuple((key, _form(part)) for key, part in parts.items())
+        shape = tuple(getattr(value, "shape", ()))
+        size = getattr(value, "size", None) if hasattr(kind, "getbands") else None  # From Pillow.
+        return kind, getattr(value, "dtype", None), len(shape) if pads else (shape, size)
+    return kind, tuple((key, _form(part, pads)) for key, part in parts.items())
 
 
 def detached(rows: list[Any]) -> list[Any]:
@@ -67,11 +97,14 @@ def detached(rows: list[Any]) -> list[Any]:
 
 def _detached(row: Any) -> Any:
     views = filter(_is_view, snapshots.parts_of(row))
-    copies = {id(view): view.clone() if is_tensor(view) else view.copy() for view in views}
+    copies = {id(view): view.detach().clone() if is_tensor(view) else view.copy() for view in views}
     return snapshots.with_copies(row, copies) if copies else row
 
 
 def _is_view(leaf: Any) -> bool:
     if is_tensor(leaf):
-        return bool(leaf.is_sparse or leaf.untyped_storage().nbytes() > leaf.nbytes)
+        # The graph behind a tensor holds the whole batch too.
+        return bool(
+            leaf.is_sparse or leaf.requires_grad or leaf.untyped_storage().nbytes() > leaf.nbytes
+        )
     return hasattr(type(leaf), "strides") and getattr(leaf, "base", None) is not None

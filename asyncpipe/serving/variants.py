@@ -1,21 +1,17 @@
 """The stages that take the place of the usual ones in a service."""
 
 import dataclasses
-from typing import Any
+from collections import Counter
 
-from asyncpipe.calls.around import around_calls
-from asyncpipe.core import faults
-from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream
-from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError
-from asyncpipe.core.memory import weigh_all
-from asyncpipe.core.node import Node, Passing
-from asyncpipe.core.threads import off_loop
-from asyncpipe.elements.splitting import split
+from asyncpipe.core.node import Node
+from asyncpipe.serving.backlog import Backlog
 from asyncpipe.serving.batching import ServedBatch
-from asyncpipe.serving.isolation import TupleCheck, detached
+from asyncpipe.serving.flat_map import ServedFlatMap
 from asyncpipe.serving.requests import Requests, ServedRequests
-from asyncpipe.stages.batch import LIGHT_BYTES, Batch
+from asyncpipe.serving.unbatch import ServedUnbatch
+from asyncpipe.stages.batch import Batch
+from asyncpipe.stages.flat_map import FlatMap
 from asyncpipe.stages.prefetch import Prefetch
 from asyncpipe.stages.unbatch import Unbatch
 
@@ -25,11 +21,20 @@ def check_servable(root: Node) -> None:
     if not isinstance(nodes[0], Requests):
         raise ArgumentError("serve() needs a pipeline that starts with asyncpipe.requests()")
     open_batches: list[Node] = []
+    streaming: set[Node] = set()
     for node in nodes:
-        if not node.servable:
+        if isinstance(node, FlatMap):
+            if len(open_batches) > 1 or streaming.intersection(open_batches):
+                raise ArgumentError(
+                    "in a service, a batch can pass through one flat_map, and a batch of batches "
+                    "through none: unbatch() before this one"
+                )
+            streaming.update(open_batches)
+        elif not node.servable:
             raise ArgumentError(
                 f"{node.describe()} cannot give each request its own result, so it cannot be "
-                "served. A service can use map, filter, fetch, batches with unbatch, and prefetch"
+                "served. A service can use map, filter, flat_map, fetch, batches with unbatch, "
+                "and prefetch"
             )
         if isinstance(node, Batch):
             open_batches.append(node)
@@ -44,6 +49,10 @@ def check_servable(root: Node) -> None:
         )
 
 
+def has_streams(root: Node) -> bool:
+    return any(isinstance(node, FlatMap | ServedFlatMap) for node in root.walk())
+
+
 def for_service(node: Node) -> Node:
     if node.calls is not None:
         node.calls = dataclasses.replace(node.calls, served=True)
@@ -52,47 +61,38 @@ def for_service(node: Node) -> Node:
         return ServedRequests()
     if isinstance(node, Batch):
         return ServedBatch(node)
+    if isinstance(node, FlatMap):
+        return ServedFlatMap(node)
     if isinstance(node, Prefetch):
         return node.source  # Requests that waited here could no longer join a batch.
     return ServedUnbatch(node.source) if isinstance(node, Unbatch) else node
 
 
 def connect(root: Node) -> None:
-    """Tell each batch of the calls between it and its unbatch."""
+    """Give the stages between a batch and its unbatch the line of that batch."""
     open_batches: list[ServedBatch] = []
+    flat_maps: list[ServedFlatMap] = []
     for node in root.walk():
         if isinstance(node, ServedBatch):
             open_batches.append(node)
+            for flat_map in flat_maps:  # The outputs of one stream should be able to fill a batch.
+                flat_map.most_ahead = max(flat_map.most_ahead, 2 * node.appetite)
         elif isinstance(node, ServedUnbatch):
-            open_batches.pop()
-        elif node.calls is not None:
-            for batch in open_batches:
-                batch.line.later_calls.append(node.calls)
-                if not isinstance(node, Passing):
-                    batch.line.last_calls = node.calls
+            node.line, node.is_last = open_batches.pop().line, node is root
+        elif isinstance(node, ServedFlatMap):
+            flat_maps.append(node)
+            if open_batches:
+                node.line = open_batches[-1].line
+                node.line.streams = True
 
 
-class ServedUnbatch(Node):
-    kind = "unbatch"
-
-    async def run(self, context: Context, state: State) -> Stream:
-        check_tuples, around = TupleCheck(), around_calls(context, self.traits.device)
-
-        def own_rows(rows: list[Any]) -> list[Any]:
-            with around():
-                return detached(rows)
-
-        async for chunk in context.open(self.source, None):
-            for batch, ticket in zip(chunk.items, chunk.tickets or (), strict=True):
-                try:
-                    rows = split(batch)
-                    check_tuples(batch, len(ticket))
-                    is_light = weigh_all(rows) < LIGHT_BYTES
-                    rows = own_rows(rows) if is_light else await off_loop(own_rows, rows)
-                    members = ticket.dissolve(len(rows))
-                except Exception as error:
-                    await faults.report(context, "raise", error, batch, "at a batch", ticket)
-                else:
-                    yield Chunk(rows, NO_STATE, members)
-                    del rows
-            del chunk, batch
+def backlogs_of(root: Node, batch_sizes: Counter[int]) -> list[Backlog]:
+    """Where requests wait, from the first stage on. The batches count into `batch_sizes`."""
+    backlogs: list[Backlog] = []
+    for node in root.walk():
+        if isinstance(node, ServedRequests):
+            backlogs.append(node.inbox)
+        elif isinstance(node, ServedBatch):
+            node.line.sizes = batch_sizes
+            backlogs.append(node.line)
+    return list(dict.fromkeys(backlogs))

@@ -12,6 +12,8 @@ from asyncpipe.core.meter import LANE, Meter
 from asyncpipe.tuning import rendering
 
 CONSUMER = "consumer"
+REQUESTS = "requests"
+_SATURATED = 0.5  # A service whose stages all work less than this share of the time has room.
 _SELDOM = 0.25  # A consumer that waits less than this share of its time is the slow part.
 _CONTENDED = 0.05  # A consumer that loses this share of the run to the GIL is told so.
 _ALL_CORES = "keeps all {} cores busy: make it cheaper, cache() it, or use more machines"
@@ -73,6 +75,45 @@ def measure(engine: Engine, *, may_move: bool = False) -> Stats:
         return stats(CONSUMER, advice + contention)
     diagnosis = _diagnose_moved(meter, slowest, waited, _prefetch_after(meter, consumer))
     return stats(slowest.name, f"The bottleneck is {slowest.name}, which {diagnosis}.{contention}")
+
+
+def measure_service(engine: Engine | None) -> Stats:
+    """A service waits for its callers and holds batches back on purpose, so only calls count."""
+    if engine is None:
+        return Stats(0.0, 0.0, 0.0, [], REQUESTS, "Nothing has run yet.")
+    now = engine.ended_at or perf_counter()
+    seconds = now - engine.started_at
+    rows = [
+        (meter, dataclasses.replace(stage, busy=min(meter.busy_seconds, seconds)))
+        for root in _children(engine.meter)
+        for meter, stage in _rows(root, now, seconds, 0, 1.0)
+    ]
+    stats = partial(Stats, seconds, seconds, 0.0, [stage for _, stage in rows])
+    if not any(stage.busy for _, stage in rows):
+        return stats(REQUESTS, "No function has run yet.")
+    meter, slowest = max(rows, key=lambda row: row[1].busy)
+    share = slowest.busy / seconds
+    if share < _SATURATED:
+        advice = f"The service has room: its busiest stage, {slowest.name}, works {share:.0%} of"
+        return stats(slowest.name, f"{advice} the time.")
+    if _takes_batches(meter) and not meter.retries:
+        diagnosis = (
+            f"works on batches {share:.0%} of the time: try larger batches, or more replicas with "
+            "per_worker and concurrency"
+        )
+    elif meter.kind == "flat_map":
+        diagnosis = f"makes outputs {share:.0%} of the time: try a batch before it"
+    else:
+        diagnosis = _diagnose(meter, slowest, meter.cpu_seconds / slowest.busy)
+    return stats(slowest.name, f"The bottleneck is {slowest.name}, which {diagnosis}.")
+
+
+def _takes_batches(meter: Meter) -> bool:
+    """Whether the nearest stage before it that groups or splits elements is one that groups."""
+    for source in _children(meter):
+        is_batch = "batch" in source.kind or source.kind == "bucket_by_length"
+        return source.kind != "unbatch" and (is_batch or _takes_batches(source))
+    return False
 
 
 def _contention(share: float, *, may_move: bool) -> str:

@@ -199,14 +199,15 @@ async def test_a_stuck_model_and_impatient_callers_need_no_more_memory():
         for _ in range(100):
             await outcomes(service, [np.ones(3)] * 50, timeout=0.001)
         gc.collect()
-        assert sum(type(each).__name__ == "_Request" for each in gc.get_objects()) < 400
+        assert sum(type(each).__name__ == "Request" for each in gc.get_objects()) < 400
 
 
 @pytest.mark.parametrize(
     "build",
     [
         lambda p: p.shuffle(3),
-        lambda p: p.flat_map(list),
+        lambda p: p.batch(2).flat_map(list).flat_map(list).unbatch(),
+        lambda p: p.batch(2).batch(2).flat_map(list).unbatch().unbatch(),
         lambda p: p.take(3),
         lambda p: p.cache(),
         lambda p: p.batch(2),
