@@ -4,8 +4,8 @@ import logging
 from time import perf_counter
 from typing import Any
 
-from asyncpipe.calls.dispatch import Dispatcher, Outcome
-from asyncpipe.calls.job import Failure
+from asyncpipe.calls.dispatch import Abandoned, Dispatcher, Outcome
+from asyncpipe.calls.job import Failure, is_fatal
 from asyncpipe.core.context import Context
 from asyncpipe.core.scope import is_our_cancel
 from asyncpipe.elements.batched import Miscounted
@@ -25,11 +25,12 @@ class Batches:
         self, context: Context, dispatcher: Dispatcher, size: int, *, skips: bool, served: bool
     ) -> None:
         self._context, self._dispatcher, self._size = context, dispatcher, size
-        self._skips, self._linger = skips or served, 0 if served else _LINGER_SECONDS
+        self._skips, self._is_served = skips, served
+        self._linger = 0 if served else _LINGER_SECONDS
         self._pending: list[Any] = []
         self._position = 0  # Of the first that is pending.
         self._pending_since = 0.0
-        self._starts: dict[int, int] = {}  # The position of each list, by its number.
+        self._positions: dict[int, range] = {}  # Of each list's elements, by its number.
         self._lists = 0
         self._has_warned = False
 
@@ -59,10 +60,14 @@ class Batches:
 
     def _take_pending(self) -> list[Any]:
         elements, self._pending = self._pending, []
-        self._starts[self._lists] = self._position
+        self._positions[self._lists] = range(self._position, self._position + len(elements))
         self._lists += 1
         self._position += len(elements)
         return elements
+
+    def positions(self, number: int) -> range:
+        """Of the elements of a list that has not been delivered."""
+        return self._positions.get(number, range(0))
 
     def flush(self) -> None:
         if self._pending:
@@ -86,19 +91,23 @@ class Batches:
             for number, (inputs, results) in enumerate(pairs, outcome.start):
                 if failed := type(results) is Failure:
                     results = await self._by_halves(inputs, results)
-                found.append(Outcome(self._starts.pop(number), inputs, results, failed, 0))
+                start = self._positions.pop(number).start
+                found.append(Outcome(start, inputs, results, failed, 0))
                 if failed and self._ends_run(results[-1]):
                     return found
         return found
 
     def _ends_run(self, result: Any) -> bool:
-        return type(result) is Failure and (result.fatal or not self._skips)
+        if self._is_served or type(result) is not Failure:
+            return False
+        return result.fatal or not self._skips
 
     async def _by_halves(self, inputs: list[Any], failure: Failure) -> list[Any]:
         """A result or a failure for each element of a list on which the function has failed."""
-        if failure.fatal or isinstance(failure.error, Miscounted):
+        if failure.fatal or is_fatal(failure.error) or isinstance(failure.error, Miscounted):
             return [Failure(failure.error, fatal=True)] * len(inputs)
-        if len(inputs) == 1 or not isinstance(failure.error, Exception):
+        is_about_one = isinstance(failure.error, Exception) and type(failure.error) is not Abandoned
+        if len(inputs) == 1 or not is_about_one:
             return [failure] * len(inputs)
         results: list[Any] = []
         halves = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]

@@ -5,7 +5,7 @@ This is the one place that sizes jobs, cuts slow ones short, and bounds the work
 
 import asyncio
 import heapq
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from time import perf_counter, process_time
 from types import CoroutineType
@@ -80,6 +80,7 @@ class Dispatcher:
         self.room = Signal()
         # Set by the owner: whether anyone still waits for `count` inputs from `start` on.
         self.wanted: Callable[[int, int], bool] | None = None
+        self.supervise: Callable[[Job, Any], Awaitable[Any]] | None = None  # Likewise; see `Job`.
         # Set by the owner: the runner and function to go on with if calls give coroutines.
         self.promote: Callable[[], tuple[Runner, Callable[[Any], Any]]] | None = None
         self.around: Around = nullcontext  # For the coroutines that were made before that.
@@ -253,7 +254,7 @@ class Dispatcher:
         job = Job(
             fn, items, self._finished,
             start=start, budget=budget, tolerant=self._tolerant, wave=wave, wanted=self.wanted,
-            guard=self._guard,
+            guard=self._guard, supervise=self.supervise,
         )  # fmt: skip
         self._running[job] = None
         self._running_count += job.size
@@ -419,7 +420,7 @@ class Dispatcher:
         if self._watchdog is not None:
             self._watchdog.cancel()
         self._discard(self._coroutines)
-        self.promote = self.wanted = None
+        self.promote = self.wanted = self.supervise = None
 
     @staticmethod
     def _discard(results: list[Any]) -> None:

@@ -1,7 +1,8 @@
 """A job is a run of elements handed to a worker in one go, to share the cost of the hop."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from operator import length_hint
 from time import perf_counter, thread_time
 from types import CoroutineType
@@ -75,6 +76,7 @@ class Job:
         "seconds",
         "size",
         "start",
+        "supervise",
         "tolerant",
         "wanted",
         "wave",
@@ -93,6 +95,7 @@ class Job:
         wave: Wave | None = None,
         wanted: Callable[[int, int], bool] | None = None,
         guard: Guard | None = None,
+        supervise: Callable[["Job", Any], Awaitable[Any]] | None = None,
     ) -> None:
         self.fn = fn
         self.guard = guard
@@ -103,6 +106,7 @@ class Job:
         self.tolerant = tolerant  # Go on after a failure.
         self.wave = wave or Wave()
         self.wanted = wanted
+        self.supervise = supervise  # Makes each async call on the job's behalf.
         self.size = len(items)  # Less what was taken back.
         self.rest = iter(items)
         self._taken_back: list[Any] = []
@@ -167,6 +171,8 @@ class Job:
         if not self.begin():
             return
         fn, rest, results, guard = self.fn, self.rest, self.results, self.guard
+        if self.supervise is not None:
+            fn = partial(self.supervise, self)
         before = self._watch()
         try:
             while length_hint(rest):

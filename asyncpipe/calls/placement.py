@@ -10,11 +10,14 @@ from types import CoroutineType
 from typing import Any
 
 from asyncpipe.calls.around import Around, awaited_inside
-from asyncpipe.calls.attempts import Attempt, Attempts, call_on, within
-from asyncpipe.calls.dispatch import Dispatcher
+from asyncpipe.calls.attempts import Attempt, Attempts, RateLimit, call_on, within
+from asyncpipe.calls.departures import Departures
+from asyncpipe.calls.dispatch import Abandoned, Dispatcher
+from asyncpipe.calls.function import Function
 from asyncpipe.calls.options import Calls
-from asyncpipe.calls.per_worker import Replicas, WithReplicas
+from asyncpipe.calls.per_worker import WithReplicas
 from asyncpipe.calls.runners import LoopRunner, Runner, TaskRunner, ThreadRunner
+from asyncpipe.calls.tickets import call_isolated
 from asyncpipe.core.context import Context
 from asyncpipe.elements.reuse import Guard
 
@@ -23,10 +26,15 @@ class Placement:
     """For one opening of a stage."""
 
     def __init__(
-        self, context: Context, calls: Calls, around: Around, replicas: Replicas | None
+        self,
+        context: Context,
+        function: Function,
+        calls: Calls,
+        around: Around,
+        departures: Departures | None,
     ) -> None:
         self._context, self._calls, self._around = context, calls, around
-        self._replicas = replicas
+        self._function, self._replicas, self._departures = function, function.replicas, departures
 
     def runner(self, *, is_async: bool) -> Runner:
         context = self._context
@@ -62,8 +70,11 @@ class Placement:
         runner.limit = calls.concurrency or 1
         if self._replicas is not None and calls.served:
             runner.warm_up(fn)
+        # A model must never be entered more often than it allows. A late process is killed.
+        runner.replaces_late = not calls.served or runner.placement == "process"
         plain, if_async = runner, None
-        on_threads = calls.executor in (None, "thread") and not (calls.timeout or calls.rate)
+        is_watched = calls.timeout or calls.rate or calls.served
+        on_threads = calls.executor in (None, "thread") and not is_watched
         if isinstance(runner, TaskRunner):
             fn = self._attempted(self._awaiting(fn))
         elif calls.one_by_one and not on_threads:
@@ -79,6 +90,9 @@ class Placement:
         dispatcher = Dispatcher(
             self._context, runner, fn, buffer_size=buffer_size, tuned=tuned, **options
         )
+        if self._departures is not None:
+            dispatcher.wanted = self._departures.are_wanted
+            dispatcher.supervise = None if self._function.is_cheap else self._departures.call
         if if_async is not None:
             promote = partial(self._promoted, dispatcher, plain, if_async)
             dispatcher.promote, dispatcher.around = functools.cache(promote), self._around
@@ -106,8 +120,17 @@ class Placement:
 
     @functools.cached_property
     def _attempts(self) -> Attempts:
-        calls = self._calls
-        attempts = Attempts(self._context.meter, calls.retries, calls.retry_on, calls.rate)
+        calls, check = self._calls, self._departures.check if self._departures else None
+        cost: Callable[[Any], float] | None = None
+        if calls.rate is not None and calls.rate.cost is not None:
+            cost = partial(
+                _cost_of, calls.rate, bool(calls.batch_size), self._function.key is not None
+            )
+            if calls.isolates and not self._function.is_ours:
+                cost = partial(call_isolated, cost)
+        attempts = Attempts(
+            self._context.meter, calls.retries, calls.retry_on, calls.rate, cost, check
+        )
         self._context.scope.defer(attempts.halt)
         return attempts
 
@@ -119,11 +142,20 @@ class Placement:
         self, plain: Runner, tasks: Runner, guard: Guard | None, fn: Any, item: Any
     ) -> Any:
         plain.limit = tasks.limit or 1
-        job = await call_on(plain, fn, item, self._calls.timeout, guard)
+        with self._departures.spared() if self._departures else nullcontext() as wanted:
+            job = await call_on(plain, fn, item, self._calls.timeout, guard, wanted)
+        if not job.results:
+            raise Abandoned
         self._context.meter.cpu_seconds += job.cpu_seconds
         if type(job.results[0]) is CoroutineType:
             return await self._awaiting(lambda _: job.results.pop())(item)
         return job.results.pop()
+
+
+def _cost_of(limit: RateLimit, is_list: bool, has_key: bool, argument: Any) -> float:
+    if is_list:
+        return sum(map(limit._cost_of, argument))
+    return limit._cost_of(argument[0] if has_key else argument)
 
 
 async def _settled(fn: Callable[[Any], Any], item: Any) -> Any:

@@ -29,6 +29,7 @@ class Runner:
     placement: str
     job_seconds = 0.002  # How long a job should take to be worth its hop.
     limit = 1
+    replaces_late = True  # A thread whose call was abandoned no longer counts towards the limit.
     batch = 0  # If set, a job of this size is exactly one batch of the next stage.
 
     @property
@@ -100,6 +101,8 @@ class ThreadRunner(Runner):
             threads.start(partial(self._variables.copy().run, self.work, index))
 
     def abandon(self, job: Job) -> None:
+        if not self.replaces_late:
+            return
         job.abandoned = True
         self._unfinished -= 1
         # Its thread leaves when the call returns; until then another stands in.

@@ -8,6 +8,7 @@ from typing import Any
 
 from asyncpipe.calls.around import around_calls
 from asyncpipe.calls.batches import Batches
+from asyncpipe.calls.departures import Departures
 from asyncpipe.calls.dispatch import Dispatcher, Outcome
 from asyncpipe.calls.function import Function
 from asyncpipe.calls.fusion import Fusion, Step
@@ -111,7 +112,8 @@ class _Stream:
 
     def _start(self, first: list[Span]) -> None:
         context, function, calls = self._context, self._function, self._calls
-        placement = self._placement = Placement(context, calls, self._around, function.replicas)
+        departures = Departures(context, self._tickets) if self._tickets else None
+        placement = self._placement = Placement(context, function, calls, self._around, departures)
         if self._fusion is not None and self._fusion.was_used:
             runner = self._fusion.thread(self._around)  # The function stays where it began.
         elif function.runner is not None:
@@ -134,8 +136,8 @@ class _Stream:
             self._batches = Batches(
                 context, self._dispatcher, size, skips=skips, served=calls.served
             )
-        elif self._tickets is not None:
-            self._dispatcher.wanted = self._tickets.are_wanted
+            if departures is not None:
+                departures.positions = self._batches.positions
         context.on_stop(self._halt_if_due)
         context.spawn(self._feed(first))
         self._has_started = True

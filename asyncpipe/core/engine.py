@@ -22,7 +22,7 @@ from asyncpipe.core.meter import Meter
 from asyncpipe.core.modes import Modes
 from asyncpipe.core.node import Node
 from asyncpipe.core.pace import in_small_steps
-from asyncpipe.core.scope import Signal, end, is_our_cancel
+from asyncpipe.core.scope import Signal, end, is_our_cancel, running_loop
 from asyncpipe.core.stopping import Stop, Stopped
 
 _EXIT_SECONDS = 1.0
@@ -123,7 +123,7 @@ class Engine:
         return self.take()
 
     async def until_ready(self) -> None:
-        self._enter(asyncio.get_running_loop())
+        self._enter(running_loop())
         try:
             while self._ready.empty():
                 self._wanted = self._received + 1

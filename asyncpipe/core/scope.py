@@ -6,6 +6,8 @@ import types
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
+from asyncpipe.core.errors import PipelineError
+
 T = TypeVar("T")
 
 _CLEANUP_SECONDS = 2.0
@@ -90,6 +92,18 @@ class Signal:
         finally:
             if timer is not None:
                 timer.cancel()
+
+
+def running_loop() -> asyncio.AbstractEventLoop:
+    """For the start of whatever the user awaits."""
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        raise PipelineError(
+            "asyncpipe needs asyncio, and no asyncio event loop is running here. In place of trio, "
+            "use asyncio.run() or anyio.run(backend='asyncio'). Or iterate with a plain `for` on a "
+            "thread, as in trio.to_thread.run_sync(list, pipeline)"
+        ) from None
 
 
 def end(task: asyncio.Task[Any], *, patient: bool) -> None:

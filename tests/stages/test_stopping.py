@@ -234,3 +234,16 @@ def test_a_generator_stops_skipping():
         assert len(list(itertools.islice(run, 500))) == 500
     runs.append(ap.from_iterable(counting).iterate(state=run.state_dict()))
     assert list(runs[0]) == [] and taken == [10]
+
+
+def test_under_trio_the_error_says_that_asyncio_is_needed():
+    trio = pytest.importorskip("trio")
+
+    async def iterate():
+        async with ap.range(3).iterate() as run:
+            return [x async for x in run]
+
+    for main in iterate, ap.range(3).collect:
+        with pytest.raises(ap.PipelineError, match="needs asyncio"):
+            trio.run(main)
+    assert trio.run(trio.to_thread.run_sync, list, ap.range(3)) == [0, 1, 2]
