@@ -12,6 +12,7 @@ from collections.abc import (
     Coroutine,
     Hashable,
     Iterable,
+    Mapping,
     Sequence,
 )
 from typing import Any, Generic, Literal, TypeVar, Unpack, overload
@@ -25,6 +26,7 @@ from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.faults import OnError
 from asyncpipe.core.node import Node, Plan, describe
 from asyncpipe.elements.columns import Column, Columns, adapt, check_arity
+from asyncpipe.elements.packing import Fillers
 from asyncpipe.elements.padding import Padding
 from asyncpipe.lanes.pool import Interleaving
 from asyncpipe.run import Run
@@ -38,6 +40,7 @@ from asyncpipe.stages.flat_map import FlatMap
 from asyncpipe.stages.interleave import Interleave
 from asyncpipe.stages.map import Map
 from asyncpipe.stages.pack import Pack
+from asyncpipe.stages.pack_whole import PackWhole
 from asyncpipe.stages.prefetch import Prefetch
 from asyncpipe.stages.progress import Progress
 from asyncpipe.stages.random_map import RandomMap
@@ -59,10 +62,13 @@ U = TypeVar("U")
 Lane = Iterable[U] | AsyncIterable[U]
 Later = Coroutine[Any, Any, U]
 AnyFn = Callable[..., Any]
+ByField = Mapping[Any, Any] | tuple[Any, ...]  # An option that mirrors the element.
+Collate = Callable[[list[U]], Any] | ByField | None
 Side = Literal["right", "left"]
 WrittenFormat = Literal["jsonl", "parquet", "webdataset", "tfrecord", "arrays"]
 Framework = Literal["cupy", "torch"]
 
+_LOOKAHEAD = 1000
 _TUNED_CYCLE_LENGTH = 8  # Fixed, because the order must not depend on the machine.
 
 
@@ -264,7 +270,7 @@ class Pipeline(Plan, Generic[T]):
         *,
         key: Callable[[T], Hashable] | None = None,
         drop_remainder: bool = False,
-        collate: Callable[[list[T]], Any] | None = None,
+        collate: Collate[T] = None,
         timeout: float | None = None,
     ) -> Pipeline[Any]:
         """Stack `size` elements into arrays, keeping their structure; `collate=list` gives lists.
@@ -276,6 +282,7 @@ class Pipeline(Plan, Generic[T]):
         """
         size = checks.integer("size", size)
         key = None if key is None else _of_element("key", key)
+        collate = batching.collate_of(collate)
         node = batching.by_size("batch", self._node, size, drop_remainder, collate, timeout, key)
         return Pipeline(node)
 
@@ -287,6 +294,9 @@ class Pipeline(Plan, Generic[T]):
         pad_value: Any = 0,
         side: Side = "right",
         lengths: bool = False,
+        multiple_of: Any = None,
+        axis: Any = 0,
+        collate: ByField | None = None,
         drop_remainder: bool = False,
         timeout: float | None = None,
     ) -> Pipeline[Any]:
@@ -296,17 +306,18 @@ class Pipeline(Plan, Generic[T]):
 
             samples.padded_batch(32, pad_value={"labels": -100})
         """
-        size, padding = (
-            checks.integer("size", size),
-            Padding.checked(shapes, pad_value, side, lengths),
-        )
-        node = batching.by_size("padded_batch", self._node, size, drop_remainder, padding, timeout)
+        size = checks.integer("size", size)
+        if callable(collate):
+            raise ArgumentError("a collate for whole elements pads nothing: use batch(collate=)")
+        padding = Padding.checked(shapes, pad_value, side, lengths, multiple_of, axis)
+        pad = batching.collate_of(collate, padding)
+        node = batching.by_size("padded_batch", self._node, size, drop_remainder, pad, timeout)
         return Pipeline(node)
 
     def bucket_by_length(
         self,
-        length_fn: Callable[[T], int],
-        boundaries: Sequence[int],
+        length_fn: Callable[[T], float],
+        boundaries: Sequence[float],
         batch_sizes: Sequence[int],
         *,
         drop_remainder: bool = False,
@@ -314,26 +325,25 @@ class Pipeline(Plan, Generic[T]):
         pad_value: Any = 0,
         side: Side = "right",
         lengths: bool = False,
-        collate: Callable[[list[T]], Any] | None = None,
+        multiple_of: Any = None,
+        axis: Any = 0,
+        collate: Collate[T] = None,
         timeout: float | None = None,
     ) -> Pipeline[Any]:
         """Padded batches of elements of like length. A length at a boundary goes above it.
 
         tokens.bucket_by_length(len, [64, 256], [128, 32, 8])
         """
-        edges, sizes = (
-            checks.integers("boundaries", boundaries),
-            checks.integers("batch_sizes", batch_sizes),
-        )
-        if edges != sorted(set(edges)) or len(sizes) != len(edges) + 1:
-            raise ArgumentError(
-                "boundaries must increase, and batch_sizes needs one more entry than boundaries"
-            )
-        collate = Padding.checked(shapes, pad_value, side, lengths).unless(collate)
+        edges = checks.ascending("boundaries", boundaries)
+        sizes = checks.integers("batch_sizes", batch_sizes)
+        if len(sizes) != len(edges) + 1:
+            raise ArgumentError("batch_sizes needs one more entry than boundaries")
+        padding = Padding.checked(shapes, pad_value, side, lengths, multiple_of, axis)
+        collate = batching.collate_of(collate, padding)
         length_fn = _of_element("length_fn", length_fn)
         return Pipeline(
             batching.by_length(
-                self._node, length_fn, [*edges], sizes, drop_remainder, collate, timeout
+                self._node, length_fn, edges, sizes, drop_remainder, collate, timeout
             )
         )
 
@@ -346,19 +356,28 @@ class Pipeline(Plan, Generic[T]):
         pad_value: Any = 0,
         side: Side = "right",
         lengths: bool = False,
-        collate: Callable[[list[T]], Any] | None = None,
+        multiple_of: Any = None,
+        axis: Any = 0,
+        collate: Collate[T] = None,
         timeout: float | None = None,
     ) -> Pipeline[Any]:
         """Padded batches of consecutive elements whose costs add up to at most `budget`.
 
         tokens.batch_by_cost(len, 8192)
         """
-        collate = Padding.checked(shapes, pad_value, side, lengths).unless(collate)
+        padding = Padding.checked(shapes, pad_value, side, lengths, multiple_of, axis)
         cost_fn, budget = _of_element("cost_fn", cost_fn), checks.number("budget", budget)
-        return Pipeline(batching.by_cost(self._node, cost_fn, budget, collate, timeout))
+        return Pipeline(batching.by_cost(self._node, cost_fn, budget, collate, padding, timeout))
 
     def pack(
-        self, length: int, *, eos: int | None = None, drop_remainder: bool = False
+        self,
+        length: int,
+        *,
+        split: bool = True,
+        lookahead: int = _LOOKAHEAD,
+        eos: int | Mapping[Any, Any] | None = None,
+        pad_value: float | Mapping[Any, Any] = 0,
+        drop_remainder: bool = False,
     ) -> Pipeline[dict[str, Any]]:
         """Join token sequences, each followed by `eos`, and cut them into rows of `length`.
 
@@ -366,9 +385,18 @@ class Pipeline(Plan, Generic[T]):
 
             documents.map(tokenize).pack(2048, eos=0).batch(8)
         """
-        eos = None if eos is None else checks.integer("eos", eos, None)
-        drop = checks.flag("drop_remainder", drop_remainder)
-        return Pipeline(Pack(self._node, checks.integer("length", length), eos, drop))
+        length, lookahead = checks.integer("length", length), checks.integer("lookahead", lookahead)
+        drop, fillers = (
+            checks.flag("drop_remainder", drop_remainder),
+            Fillers.checked(eos, pad_value),
+        )
+        if checks.flag("split", split):
+            if lookahead != _LOOKAHEAD:
+                raise ArgumentError("lookahead is for fitting whole examples: add split=False")
+            return Pipeline(Pack(self._node, length, fillers, drop))
+        if drop:
+            raise ArgumentError("with split=False any row may be padded: leave drop_remainder out")
+        return Pipeline(PackWhole(self._node, length, fillers, lookahead))
 
     def window(
         self, size: int, shift: int | None = None, stride: int = 1, *, drop_remainder: bool = False

@@ -39,6 +39,16 @@ def integers(name: str, values: Any) -> list[int]:
     return [integer(f"each of {name}", value) for value in values]
 
 
+def ascending(name: str, values: Any) -> list[float]:
+    """Increasing numbers above zero. Integers stay so, since a checkpoint names them."""
+    if not isinstance(values, Iterable):
+        raise ArgumentTypeError(f"{name} must be a list of numbers, not {values!r}")
+    amounts = [number(f"each of {name}", value) for value in values]
+    if amounts != sorted(set(amounts)):
+        raise ArgumentError(f"{name} must increase, not {values!r}")
+    return [int(amount) if amount.is_integer() else amount for amount in amounts]
+
+
 def tunable(name: str, value: Any) -> int | None:
     """A positive integer, or None for AUTOTUNE."""
     if value is AUTOTUNE:

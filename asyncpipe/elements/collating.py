@@ -1,7 +1,6 @@
 """Elements into one batch. No value is ever changed to make it fit."""
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import Any
@@ -13,8 +12,12 @@ from asyncpipe.core.arrays import from_numbers, stack_arrays
 from asyncpipe.core.blocks import Block, Path, Stacking
 from asyncpipe.core.errors import ElementError
 from asyncpipe.core.tree import branches, rebuild
+from asyncpipe.elements.libraries import own_stack
+from asyncpipe.elements.windows import WindowList, as_window
 
 Allocate = Callable[..., Any]
+Leaf = Callable[[list[Any], set[type], Path], Any]  # Given a column, its types, and where it is.
+Chosen = Mapping[Path, Callable[[list[Any]], Any]]  # The user's collates for parts of an element.
 
 _PYTHON_DTYPES = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 _PYTHON_NUMBERS = frozenset(_PYTHON_DTYPES)
@@ -29,12 +32,31 @@ def mismatch(path: Path, problem: str) -> ElementError:
     return ElementError(f"cannot batch {f'element{where}' if path else 'the elements'}: {problem}")
 
 
-def combine(items: list[Any], leaf: Callable[[list[Any], set[type], Path], Any], path: Path) -> Any:
+def combine(items: list[Any], leaf: Leaf, path: Path, chosen: Chosen | None = None) -> Any:
     """Follow the first element's structure, and give each column of leaves to `leaf`."""
+    if chosen and path in chosen:
+        return chosen[path](items)
     kinds, first = set(map(type, items)), items[0]
+    if kinds == {WindowList} and all(items):
+        return combine([_by_field(window, path) for window in items], leaf, path, chosen)
     parts = None if type(first) in _PLAIN_LEAVES else branches(first)
     if parts is None:
         return leaf(items, kinds, path)
+    pairs = zip(parts, _columns(items, kinds, parts, path), strict=True)
+    return rebuild(first, [combine(column, leaf, (*path, key), chosen) for key, column in pairs])
+
+
+def _by_field(window: list[Any], path: Path) -> Any:
+    """A window of records as a record of windows, and a window of tensors as a tensor."""
+    kinds, parts = set(map(type, window)), branches(window[0])
+    if parts is None:
+        return stack_leaves(np.empty, list(window), kinds, path)
+    return rebuild(window[0], map(as_window, _columns(window, kinds, parts, path)))
+
+
+def _columns(items: list[Any], kinds: set[type], parts: Mapping[Any, Any], path: Path) -> Any:
+    """A list for each of `parts`, which are the fields of the first item."""
+    first = items[0]
     columns: Any = None
     if len(kinds) == 1 and isinstance(first, dict | tuple) and len(set(map(len, items))) == 1:
         if isinstance(first, tuple):
@@ -51,8 +73,7 @@ def combine(items: list[Any], leaf: Callable[[list[Any], set[type], Path], Any],
                 has = f"is a {type(item).__name__}" if other is None else f"has {list(other)}"
                 raise mismatch(path, f"one has the fields {list(parts)} and another {has}")
         columns = [[other[key] for other in others if other] for key in parts]
-    pairs = zip(parts, columns, strict=True)
-    return rebuild(first, [combine(column, leaf, (*path, key)) for key, column in pairs])
+    return columns
 
 
 def collate(allocate: Allocate, items: Block) -> Any:
@@ -126,16 +147,6 @@ def _of_several_kinds(items: list[Any], kinds: set[type], path: Path) -> Any:
 def _mixed(path: Path, *kinds: type) -> ElementError:
     both = " and ".join(kind.__name__ for kind in kinds)
     return mismatch(path, f"there are both {both} values. Map them to one kind first")
-
-
-def own_stack(kind: type) -> Callable[[list[Any]], Any] | None:
-    """For arrays that NumPy would take off their device, or strip of their mask."""
-    if kind.__name__ == "MaskedArray":
-        return np.ma.stack
-    for library, name in (("torch", "Tensor"), ("cupy", "ndarray")):
-        if issubclass(kind, getattr(sys.modules.get(library), name, ())):
-            return sys.modules[library].stack  # type: ignore[no-any-return]
-    return None
 
 
 def _alike(items: list[Any], path: Path) -> list[Any]:

@@ -157,12 +157,12 @@ class Ragged(_OneArray):
         return how.of_rows(pieces(values, np.cumsum([0, *map(len, arrays)]).tolist()), path)
 
 
-def has_windows(block: Block) -> bool:
+def has_sliding_view(block: Block) -> bool:
     """Whether lists of its elements can be held as one array."""
     return type(block) in (Values, Slices) and block.array.dtype in _PLAIN_NUMBERS
 
 
-def windows(block: Block, starts: range, reach: int, stride: int) -> Block:
+def sliding_view(block: Block, starts: range, reach: int, stride: int) -> Block:
     """`[rows[start : start + reach : stride] for start in starts]`, as a view of the block."""
     view = sliding_window_view(block.array, reach, axis=0, writeable=block.array.flags.writeable)
     array = np.moveaxis(view[starts.start : starts.stop : starts.step, ..., ::stride], -1, 1)

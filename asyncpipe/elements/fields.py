@@ -140,6 +140,10 @@ class Fields(Columnar):
         layout = layouts[0]._replace(order=None)
         return [cls(layout, list(parts)) for parts in zip(*columns, strict=True)]
 
+    def map_columns(self, fn: Callable[[Block], Block]) -> Fields:
+        """The same kind of record, with `fn` of each field's block."""
+        return Fields(self._layout._replace(order=None), list(map(fn, self._columns())))
+
     def _columns(self) -> list[Block]:
         columns: list[Block] = []
         for part in self._parts:

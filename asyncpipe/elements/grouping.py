@@ -5,7 +5,7 @@ import math
 from bisect import bisect_right
 from collections import OrderedDict, deque
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from asyncpipe.core.history import without_note
 from asyncpipe.core.replay import Bookmark, bookmark
 from asyncpipe.core.spans import Mark, Span
 from asyncpipe.core.tree import leaves
+from asyncpipe.elements.padding import round_up
 
 MOST_KEYS = 100_000  # Each holds elements, so a key that never repeats would fill the memory.
 
@@ -107,27 +108,27 @@ class BySize(_Consecutive):
 
 
 class ByCost(_Consecutive):
+    """A batch costs the sum of its elements or, if it is `padded`, each as much as the largest."""
+
     keyed = True
 
-    def __init__(self, budget: float) -> None:
+    def __init__(self, budget: float, padded: bool, multiple: int) -> None:
         super().__init__()
-        self._budget = budget
-        self._spent = 0.0
+        self._budget, self._is_padded, self._multiple = budget, padded, multiple
+        self._spent = self._largest = 0.0
         self._pairs: list[Any] = []
 
     def add(self, span: Span) -> None:
-        budget = self._budget
+        budget, is_padded = self._budget, self._is_padded
         for position, pair in enumerate(span.items, span.start):
             self.position, cost = position, pair[0]
-            if type(cost) is not int or not 0 <= cost <= budget:
-                _check_number("cost", cost)
-                if cost > budget:
-                    raise ElementError(
-                        f"one element costs {cost}, more than the whole budget of {budget:g}: "
-                        "filter or truncate it, or raise the budget"
-                    )
-            if self._spent + cost > budget:
+            if type(cost) is not int or not 0 <= cost <= budget or self._multiple > 1:
+                cost = self._checked(cost)
+            largest = cost if cost > self._largest else self._largest
+            if (largest * (self._count + 1) if is_padded else self._spent + cost) > budget:
                 self.full.append(self.flush())
+                largest = cost
+            self._largest = largest
             self._pairs.append(pair)
             self._count += 1
             if span.tickets:
@@ -136,8 +137,19 @@ class ByCost(_Consecutive):
             self._end = span.at, position + 1
         self.position = span.stop
 
+    def _checked(self, given: Any) -> float:
+        _check_number("cost", given)
+        # Only an integer can be a length. A small NumPy integer would overflow in a product.
+        cost = round_up(int(given), self._multiple) if isinstance(given, Integral) else float(given)
+        if cost > self._budget:
+            raise ElementError(
+                f"one element costs {cost}{' once it is padded' * int(cost != given)}, more than "
+                f"the whole budget of {self._budget:g}: filter or truncate it, or raise the budget"
+            )
+        return cost
+
     def _group(self) -> Block:
-        pairs, self._pairs, self._spent = self._pairs, [], 0.0
+        pairs, self._pairs, self._spent, self._largest = self._pairs, [], 0.0, 0.0
         return pairs
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from asyncpipe.calls.around import around_calls
 from asyncpipe.calls.function import Function
 from asyncpipe.calls.job import is_async
@@ -17,10 +19,13 @@ from asyncpipe.core.arrays import ArrayPool
 from asyncpipe.core.blocks import Block, Columnar
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context, Input
+from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.memory import weigh
 from asyncpipe.core.node import ENDLESS, Node, describe
 from asyncpipe.core.traits import Needs
+from asyncpipe.core.tree import branches
 from asyncpipe.elements import collating
+from asyncpipe.elements.by_field import CollateByField
 from asyncpipe.elements.collating import Allocate
 from asyncpipe.elements.grouping import ByCost, ByKey, ByLength, BySize
 from asyncpipe.elements.groups import Grouping, groups
@@ -34,7 +39,7 @@ _MOST_COPY_THREADS = 8
 
 
 class Batch(Node):
-    """`collate` is the user's function, a `Padding`, or None for the default.
+    """`collate` is the user's function, a `Padding`, a `CollateByField`, or None for the default.
 
     With `key`, the rule sees `(key(element), element)` pairs.
     """
@@ -57,7 +62,11 @@ class Batch(Node):
         self.grouping, self.key, self.content = grouping, key, (collate, key)
         self.collate: Any = collate if collate is None else checks.function("collate", collate)
         self.size: int = settings.get("size", 0) if key is None else 0  # Of consecutive elements.
-        self.is_ours = collate is None or isinstance(collate, Padding)
+        self._takes_columns = collate is None or isinstance(collate, Padding)
+        chosen = collate.chosen.values() if isinstance(collate, CollateByField) else None
+        self.is_ours = self._takes_columns or (
+            chosen is not None and all(f is list for f in chosen)
+        )
         self.servable, self.reshards = not grouping.drop_remainder, bool(self.size)
         self.splits = bool(self.size) and grouping.timeout is None
         if key is not None or not (self.is_ours or collate is list):
@@ -102,7 +111,7 @@ class Batch(Node):
     def collator(self, context: Context) -> Collate:
         collate: Collate = self.collate
         if not self.is_ours:
-            return collate
+            return partial(collate, np.empty) if isinstance(collate, CollateByField) else collate
         default = collating.collate_in_place if self.in_place else collating.collate
         return partial(self.collate or default, self.allocator(context))
 
@@ -120,7 +129,7 @@ class Batch(Node):
     def needs_of_input(self, needs: Needs) -> Needs:
         if not self.size:
             return Needs(buffered=needs.buffered)
-        ours, lazy = self.is_ours, self.collate is None
+        ours, lazy = self._takes_columns, self.collate is None
         as_it_comes = Needs(columns=ours, unseen=ours, lazy=lazy, buffered=needs.buffered)
         if self.grouping.timeout is not None:
             return as_it_comes
@@ -139,6 +148,23 @@ class Batch(Node):
 
     def reshard(self, states: list[State], dealt: int) -> tuple[int, State]:
         return reshard_through(self.source, states, dealt)
+
+
+def collate_of(given: Any, padding: Padding | None = None) -> Any:
+    """A `Batch`'s collate, from the user's `collate=` and the options of a stage that pads."""
+    if given is None:
+        return padding
+    if callable(given) or branches(given) is None:
+        if padding is not None and not padding.is_default:
+            raise ArgumentError(
+                "collate replaces the padding, so give one or the other, or give a collate for "
+                "some keys only, as in collate={'text': list}"
+            )
+        return given
+    by_field = CollateByField(given, padding)
+    if any(map(is_async, by_field.chosen.values())):
+        raise ArgumentTypeError("the collate of one key cannot be async: await in a map after it")
+    return by_field
 
 
 def by_size(
@@ -175,11 +201,15 @@ def by_cost(
     source: Node,
     cost_fn: Callable[[Any], float],
     budget: float,
-    collate: Any,
+    given: Any,
+    padding: Padding,
     timeout: float | None,
 ) -> Batch:
-    grouping = Grouping(partial(ByCost, budget), timeout=timeout)
-    return Batch("batch_by_cost", source, grouping, collate, cost_fn, budget=budget)
+    collate = collate_of(given, padding)
+    multiple = padding.common_multiple
+    grouping = Grouping(partial(ByCost, budget, collate is not given, multiple), timeout=timeout)
+    settings = {"budget": budget} | ({"multiple_of": multiple} if multiple > 1 else {})
+    return Batch("batch_by_cost", source, grouping, collate, cost_fn, **settings)
 
 
 def _is_light(group: Block) -> bool:

@@ -1,23 +1,16 @@
-"""`pack`: token sequences joined, and cut into rows of one length."""
+"""`pack`: sequences joined, and cut into rows of one length."""
 
 from bisect import bisect_left
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from asyncpipe.core.arrays import from_numbers
-from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ElementError
 from asyncpipe.core.faults import locate
 from asyncpipe.core.node import Node
 from asyncpipe.core.replay import Replay, around
-from asyncpipe.elements.columnar import Slices
-from asyncpipe.elements.fields import Fields
-
-_VALUES_AT_ONCE = 1 << 16  # So that one pass of the loop stays short.
+from asyncpipe.elements.packing import VALUES_AT_ONCE, Fillers, Packer, Piece
 
 
 class _State(NamedTuple):
@@ -28,30 +21,34 @@ class _State(NamedTuple):
 class Pack(Node):
     kind = "pack"
 
-    def __init__(self, source: Node, length: int, eos: int | None, drop: bool) -> None:
-        super().__init__(source, length=length, eos=eos, drop_remainder=drop)
+    def __init__(self, source: Node, length: int, fillers: Fillers, drop: bool) -> None:
+        settings = {"length": length, "eos": fillers.eos, "drop_remainder": drop}
+        super().__init__(source, **settings, **fillers.settings)
         self.declare_replay()
-        self._length, self._eos, self._drop = length, eos, drop
+        self._length, self._fillers, self._drop = length, fillers, drop
 
     async def run(self, context: Context, state: State) -> Stream:
         saved, skip = _State(*state or ())
-        line = _Line(self._length)
-        eos = [] if self._eos is None else [np.array([self._eos], np.int64)]
-        most = max(1, _VALUES_AT_ONCE // self._length) * self._length
+        packer = Packer(self._length, self._fillers)
+        line = _Line(packer, self._length)
+        most = max(1, VALUES_AT_ONCE // self._length) * self._length
         async for span in Replay(context, self.source, saved).spans:
-            for position, sequence in enumerate(span.rows, span.start):
+            for position, example in enumerate(span.rows, span.start):
                 try:
-                    tokens = _tokens(sequence)
+                    piece = packer.arrays(example)
                 except ElementError as error:
                     if line.has_row:
                         yield line.cut_rows()
                     raise locate(error, context, f"at element {position}") from None
-                used, skip, total = skip, 0, len(tokens) + len(eos)
+                size = len(piece[0])
+                used, skip, total = skip, 0, size + bool(packer.eos)
                 while used < total:
                     stop = min(total, used + most - line.filled)
-                    line.arrays.append(tokens[used:stop])
-                    if stop == total:
-                        line.arrays += eos
+                    if used < size:
+                        is_whole = not used and stop >= size
+                        line.pieces.append(piece if is_whole else [a[used:stop] for a in piece])
+                    if stop > size:
+                        line.pieces.append(packer.eos)
                     line.end_segment(stop - used, (span.at, position, stop))
                     used = stop
                     if line.filled == most:
@@ -65,10 +62,10 @@ class Pack(Node):
 class _Line:
     """The tokens that are in no row yet, in segments that each come from one sequence."""
 
-    def __init__(self, length: int) -> None:
-        self.arrays: list[Any] = []
+    def __init__(self, packer: Packer, length: int) -> None:
+        self.pieces: list[Piece] = []
         self.filled = 0
-        self._length = length
+        self._packer, self._length = packer, length
         self._ends: list[int] = []
         self._places: list[tuple[After, int, int]] = []  # Where in the input each segment ends.
 
@@ -83,54 +80,19 @@ class _Line:
 
     def cut_rows(self) -> Chunk:
         length, ends, places = self._length, self._ends, self._places
-        whole, tokens = self.filled - self.filled % length, self._joined()
+        whole, values = self.filled - self.filled % length, self._packer.joined(self.pieces)
         done = bisect_left(ends, whole + 1)
-        self.arrays, self.filled = [tokens[whole:].copy()], self.filled - whole
+        self.filled -= whole
+        self.pieces = [[array[whole:].copy() for array in values]] if self.filled else []
         self._ends, self._places = [end - whole for end in ends[done:]], places[done:]
-        columns = _columns(tokens[:whole], ends[:done], length)
-        return Chunk(_rows(columns, length), partial(_packed, length, ends, places))
+        rows = self._packer.rows([array[:whole] for array in values], ends[:done])
+        return Chunk(rows, partial(_packed, length, ends, places))
 
     def padded_row(self) -> Chunk:
-        columns = _columns(self._joined(), self._ends, self._length)
-        padded = {key: np.pad(each, (0, self._length - len(each))) for key, each in columns.items()}
+        packer = self._packer
+        values = packer.joined([*self.pieces, packer.padding(self._length - self.filled)])
         after = partial(_packed, self.filled, self._ends, self._places)
-        return Chunk(_rows(padded, self._length), after)
-
-    def _joined(self) -> Any:
-        return np.concatenate(self.arrays, dtype=np.int64, casting="unsafe")
-
-
-def _tokens(sequence: Any) -> Any:
-    is_listed = type(sequence) is list and sequence and type(sequence[0]) is int
-    if is_listed and (tokens := from_numbers(sequence, int)) is not None:
-        return tokens
-    try:
-        tokens = np.asarray(sequence)
-    except ValueError:
-        tokens = np.asarray(None)
-    if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
-        raise ElementError(
-            f"pack needs flat sequences of integers, not a {type(sequence).__name__} of "
-            f"{tokens.dtype} with shape {tokens.shape}: map each element to its tokens first"
-        )
-    if tokens.dtype == np.uint64 and tokens.size and tokens.max() >= 1 << 63:
-        raise ElementError("pack needs tokens that fit in int64")
-    return tokens if tokens.size else np.empty(0, np.int64)
-
-
-def _columns(tokens: Any, ends: list[int], length: int) -> dict[str, Any]:
-    """A segment also ends where a row does."""
-    row_starts = np.arange(0, len(tokens), length)
-    edges = np.unique(np.concatenate([row_starts, [*ends, len(tokens)]])).astype(np.int32)
-    starts, sizes = edges[:-1], np.diff(edges)
-    first_of_row = starts.searchsorted(starts - starts % length)
-    numbers = (np.arange(1, len(starts) + 1) - first_of_row).astype(np.int32)
-    positions = np.arange(len(tokens), dtype=np.int32) - starts.repeat(sizes)
-    return {"tokens": tokens, "segment_ids": numbers.repeat(sizes), "positions": positions}
-
-
-def _rows(columns: dict[str, Any], length: int) -> Block:
-    return Fields.like(columns, [Slices(each.reshape(-1, length)) for each in columns.values()])
+        return Chunk(packer.rows(values, self._ends, [self._length]), after)
 
 
 def _packed(

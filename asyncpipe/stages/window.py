@@ -11,7 +11,7 @@ from asyncpipe.core.node import ENDLESS, Node
 from asyncpipe.core.replay import Replay, bookmark
 from asyncpipe.core.spans import Mark, Trail
 from asyncpipe.core.traits import Needs
-from asyncpipe.elements.columnar import has_windows, windows
+from asyncpipe.elements.sliding import stays_in_columns, windows
 
 _VALUES_AT_ONCE = 1 << 16  # So that one pass of the loop stays short.
 _LONGEST_IN_COLUMNS = 1 << 14  # The columns that are held are copied for each chunk.
@@ -55,7 +55,7 @@ class Window(Node):
                 stop = min(due, given + _VALUES_AT_ONCE // self._size + 1)
                 starts = range(given * shift - first, stop * shift - first, shift)
                 after = partial(_windowed, trail.since(given * shift), shift, reach, read, given)
-                yield Chunk(_windows(held, starts, reach, stride), after)
+                yield Chunk(windows(held, starts, reach, stride), after)
                 given = stop
             stale = min(given * shift, read) - first
             if isinstance(held, list):
@@ -70,17 +70,11 @@ class Window(Node):
 
 def _extended(held: Block, items: Block) -> Block:
     is_empty = not len(held)
-    if has_windows(items) and (is_empty or blocks.form_of(held) == blocks.form_of(items)):
+    if stays_in_columns(items) and (is_empty or blocks.form_of(held) == blocks.form_of(items)):
         return items if is_empty else held.concat([items])
     rows = blocks.rows(held)
     rows += blocks.rows(items)
     return rows
-
-
-def _windows(held: Block, starts: range, reach: int, stride: int) -> Block:
-    if not isinstance(held, list) and starts[-1] + reach <= len(held):
-        return windows(held, starts, reach, stride)
-    return [blocks.rows(held[start : start + reach : stride]) for start in starts]
 
 
 def _windowed(at: After, shift: int, reach: int, read: int, given: int, index: int) -> State:

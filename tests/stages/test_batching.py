@@ -183,9 +183,11 @@ def test_words_are_padded_with_a_word():
 
 
 def test_batch_by_cost():
-    pipe = ap.from_iterable([[1, 1], [2], [3, 3, 3], [4], [5] * 5]).batch_by_cost(len, 4)
-    items, error = until_error(pipe, ap.ElementError)
-    assert items == [[[1, 1], [2, 0]], [[3, 3, 3], [4, 0, 0]]]
+    rows = ap.from_iterable([[1, 1], [2], [3, 3, 3], [4], [5] * 5])
+    items, _ = until_error(rows.batch_by_cost(len, 4, collate=list), ap.ElementError)
+    assert items == [[[1, 1], [2]], [[3, 3, 3], [4]]]
+    items, error = until_error(rows.batch_by_cost(len, 4), ap.ElementError)
+    assert items == [[[1, 1], [2, 0]], [[3, 3, 3]], [[4]]]
     assert "costs 5" in str(error)
     assert "at element 4" in notes(error)
 
