@@ -51,6 +51,7 @@ class Fault:
     record: Any = None
     last: bool = False  # The framing is lost, so the file ends here.
     error: Exception | None = None  # Raised by a function of the user's, and passed on as it is.
+    fatal: bool = False  # Records before it were wrong too, so skipping it would not help.
 
 
 class Job(NamedTuple):

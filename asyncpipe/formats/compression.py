@@ -3,6 +3,7 @@
 import importlib
 import re
 import sys
+import zlib
 from typing import Any
 
 from asyncpipe.core.errors import FormatError
@@ -10,6 +11,7 @@ from asyncpipe.core.errors import FormatError
 HEAD_SIZE = 12
 
 MOST_OUTPUT = 1 << 20
+_LONGEST_GZIP_HEADER = 128 << 10
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"  # The second is a skippable frame.
@@ -37,6 +39,17 @@ def _decompressor(codec: str) -> Any:
     return isal.IgzipDecompressor(isal.DECOMP_GZIP if codec == "gzip" else isal.DECOMP_ZLIB)
 
 
+def _stops_in_gzip_header(data: bytes | memoryview) -> bool:
+    """ISA-L misreads the optional fields of a header that it is given in parts."""
+    if len(data) > _LONGEST_GZIP_HEADER or (len(data) > 3 and not data[3]):  # It has none.
+        return False
+    probe = zlib.decompressobj(16 + zlib.MAX_WBITS)
+    try:
+        return not probe.decompress(data, 1) and not probe.eof
+    except zlib.error:
+        return False
+
+
 class Inflater:
     """Reads one member or frame after another. `inflate` blocks, and releases the GIL."""
 
@@ -44,6 +57,7 @@ class Inflater:
         self._codec, self._most_output = codec, most_output
         self._member: Any = None
         self._input: bytes | memoryview = b""
+        self._header = b""  # The start of a member, while that is too short to pass on.
         self._error: FormatError | None = None
 
     @property
@@ -53,7 +67,7 @@ class Inflater:
         return drained and not self._input and self._error is None
 
     def feed(self, block: bytes | memoryview) -> None:
-        self._input = block
+        self._input, self._header = self._header + block if self._header else block, b""
 
     def inflate(self) -> bytes:
         """The next piece. A fault is raised only after what came before it has been returned."""
@@ -64,6 +78,9 @@ class Inflater:
             data, self._input = self._input, b""
             if self._member is None:
                 if not data[0] and not (data := bytes(data).lstrip(b"\0")):  # Padding.
+                    break
+                if self._codec == "gzip" and _stops_in_gzip_header(data):
+                    self._header = bytes(data)
                     break
                 self._member = _decompressor(self._codec)
             try:
@@ -77,5 +94,5 @@ class Inflater:
         return b"".join(parts)
 
     def finish(self) -> None:
-        if self._member is not None:
+        if self._member is not None or self._header:
             raise FormatError(f"the {self._codec} data is unfinished, so the file was cut short")

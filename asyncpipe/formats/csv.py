@@ -3,30 +3,43 @@
 import codecs
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import islice, zip_longest
 from typing import Any
 
 from asyncpipe.core import checks
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.formats.base import Fault, Job, Parse, Position, Source
 from asyncpipe.formats.csv_body import Column, Plan, SlabReader
-from asyncpipe.formats.csv_header import DELIMITERS, Layout, Unclear, find_layout, sample_rows
+from asyncpipe.formats.csv_header import DELIMITERS, Layout, find_layout
 from asyncpipe.formats.csv_non_data import learn_non_data_rows
-from asyncpipe.formats.csv_slab import Dialect, Flaw, find_rows
+from asyncpipe.formats.csv_quotes import Dialect, first_row_end
+from asyncpipe.formats.csv_sample import Sample, Unclear
+from asyncpipe.formats.csv_slab import Flaw, find_rows
 from asyncpipe.formats.csv_values import DATES, KNOWN, NUMBERS, Spelling
+from asyncpipe.formats.other_kinds import why_not_text
 from asyncpipe.formats.rows import column_names
 from asyncpipe.formats.text import Text
 
 _SAMPLE_LINES = 64
 _SAMPLE_BYTES = 256 << 10
+_MOST_SAMPLE_LINES = 4096  # While it grows in search of a closing quote.
 _SLAB_BYTES = 1 << 20
+_BACKLOG_BYTES = 256 << 10  # At a time, of the text that gathered behind a stray quote.
 _SLAB_ROWS = 1 << 16  # Each has several offsets, which outweigh the text of a short one.
+_SPACED_HEADER = re.compile(rb'"[^"\r\n]*"(?: "[^"\r\n]*")+[\r\n]')  # From R's write.table.
+_JSON = re.compile(rb'\s*(?:\[\s*)?\{\s*"[^"\r\n]*"\s*:|\s*\[[^\r\n]*\]\s*\Z')
 _LINE_BREAK = re.compile(rb"\r\n|\r(?!\Z)|\n")
 _SEP_LINE = re.compile(rb'"?sep=([^\r\n"\x80-\xff])"?(?:\r\n?|\n)', re.IGNORECASE)  # Excel's.
 _MISQUOTED = (
     "a cell opens with a quote that is not closed at its end. A quote inside a quoted cell is "
-    'written twice (""); if quotes are plain text in this file, pass quoted=False'
+    'written twice (""); if quotes are plain text in this file, pass quoted=False, and if they '
+    'are written \\", escaped=True'
 )
+_MERGED = (
+    "a cell opens with a quote and takes in the next lines, which look like rows of their own. If "
+    "quotes are plain text in this file, pass quoted=False, and if it is one cell, quoted=True"
+)
+_IS_JSON = "this is JSON. Read an array with read_json, and a value on each line with read_jsonl"
 
 
 class Csv(Text):
@@ -39,7 +52,8 @@ class Csv(Text):
         columns: Sequence[str] | None,
         names: Sequence[str] | None,
         delimiter: str | None,
-        quoted: bool,
+        quoted: bool | None,
+        escaped: bool | None,
         skip_lines: int | None,
         decimal: str | None,
         day_first: bool | None,
@@ -58,7 +72,10 @@ class Csv(Text):
         self._columns = column_names("columns", columns)
         self._names = column_names("names", names)
         self._delimiter = delimiter and str(delimiter)
-        self._quoted = checks.flag("quoted", quoted)
+        self._quoted = quoted if quoted is None else checks.flag("quoted", quoted)
+        self._escaped = escaped if escaped is None else checks.flag("escaped", escaped)
+        if escaped and self._delimiter == "\\":
+            raise ArgumentError("with escaped=True, the delimiter cannot be a backslash")
         self._skip = None if skip_lines is None else checks.integer("skip_lines", skip_lines, 0)
         self._spelling = Spelling(
             checks.choice("decimal", decimal, None, ".", ","),
@@ -79,33 +96,32 @@ class Csv(Text):
             "columns": self._columns,
             "names": self._names,
             "delimiter": self._delimiter,
-            "quoted": self._quoted,
+            "quoted": self._quoted is not False,
             "skip_lines": self._skip,
             "decimal": self._spelling.decimal,
             "day_first": self._spelling.day_first,
+            **({} if self._escaped is None else {"escaped": self._escaped}),
         }
 
     def parse(self, source: Source, start: Position, url: str) -> Parse[None]:
         head = bytearray()
         above = Position()
         try:
-            lines, size, settled = _SAMPLE_LINES + (self._skip or 0), _SAMPLE_BYTES, False
-            while not settled:
-                sample, final = yield from _sample(source, head, lines, min(size, source.limit + 2))
-                above, delimiters = self._preamble(sample)
-                sample = sample[above.offset :]
-                rows = sample_rows(sample, Dialect(delimiters[0], self._quoted), final)
-                enough = len(rows) >= (8 if len(sample) <= 4 * _SAMPLE_BYTES else 2)
-                settled = final or enough or above.offset + len(sample) > source.limit + 2
-                lines, size = 4 * lines, 4 * size
+            above, delimiters, sample = yield from self._first_rows(source, head)
+            if cause := why_not_text(head):
+                raise Unclear(1 - above.line, cause)
+            if self._names is None and self._skip is None and _JSON.match(sample.text):
+                raise Unclear(1, _IS_JSON)
             layout = find_layout(
-                sample, final, delimiters,
-                quoted=self._quoted, names=self._names, titled=self._skip is None,
+                sample, delimiters,
+                quoted=self._quoted, escaped=self._escaped, names=self._names,
+                titled=self._skip is None, wanted=[*self._types, *(self._columns or ())],
             )  # fmt: skip
-            if layout is None:
-                if not final:
-                    raise Unclear(1, source.too_large("the header"))
+            if layout is None and sample.final:
                 return
+            if layout is None:
+                is_open = b'"' in sample.text and len(sample.text) <= source.limit
+                raise Unclear(1, Flaw.MISQUOTED if is_open else source.too_large("the header"))
             plan = self._plan(layout, above.line)
         except Unclear as unclear:
             cause = self._explain(unclear.cause)
@@ -115,7 +131,26 @@ class Csv(Text):
             above = Position(above.offset + layout.header.end, above.line + layout.header.last_line)
         start = max(start, above)
         yield from source.resume(start)
-        yield from self._body(source, plan, bytes(head[start.offset :]), start)
+        del head[: start.offset], sample
+        yield from self._body(source, plan, head, start)
+
+    def _first_rows(self, source: Source, head: bytearray) -> Parse[tuple[Position, str, Sample]]:
+        """What `_preamble` finds, and the text after that. What is read is added to `head`."""
+        lines, size = _SAMPLE_LINES, _SAMPLE_BYTES
+        while True:
+            most = min(size, source.limit + 2)
+            text, final = yield from _sample(source, head, lines + (self._skip or 0), most)
+            above, delimiters = self._preamble(text)
+            sample = Sample(text[above.offset :], final)
+            if final or len(text) > source.limit + 2:
+                return above, delimiters, sample
+            count = len(sample.rows(Dialect(delimiters[0], self._quoted is not False)))
+            is_long = len(sample.text) > 4 * _SAMPLE_BYTES
+            # So many lines and so few rows mean a long cell or a stray quote, which is left open.
+            is_open = lines >= _MOST_SAMPLE_LINES and b'"' in sample.text
+            if is_open or count >= (2 if is_long else 8):
+                return above, delimiters, sample
+            lines, size = 4 * lines, 4 * size
 
     def _preamble(self, sample: bytes) -> tuple[Position, str]:
         """Where the lines that are no CSV end, and which delimiters may follow."""
@@ -124,13 +159,12 @@ class Csv(Text):
             offset, line = found.end(), line + 1
         if stated := _SEP_LINE.match(sample, offset):
             return Position(stated.end(), line + 1), self._delimiter or stated[1].decode()
-        return Position(offset, line), self._delimiter or DELIMITERS
+        usual = " " if _SPACED_HEADER.match(sample, offset) else DELIMITERS
+        return Position(offset, line), self._delimiter or usual
 
     def _plan(self, layout: Layout, lines_above: int) -> Plan:
         names, line = layout.names, layout.header.line if layout.header else 1
-        places: dict[str, list[int]] = {}
-        for place, name in enumerate(names):
-            places.setdefault(name, []).append(place)
+        places = {name: [place] for place, name in enumerate(names)}
 
         def place_of(name: str) -> int:
             folded = name.strip().casefold()
@@ -138,11 +172,8 @@ class Csv(Text):
             if not found:
                 raise Unclear(line, f"there is no column {name!r}, only {names[:50]}")
             if len(found) > 1:
-                raise Unclear(
-                    line,
-                    f"{len(found)} columns have the duplicate name {name!r}. Choose others with "
-                    "columns=, or name all with names= and pass over the header with skip_lines=",
-                )
+                spellings = [names[place] for place in found]
+                raise Unclear(line, f"{name!r} may be any of {spellings}: spell it as one of those")
             return found[0]
 
         # A column is called as the user spelled it, so files may differ in letter case.
@@ -160,43 +191,56 @@ class Csv(Text):
         all_data = 0 in typed and typed[0][1] is str
         non_data = None if all_data else learn_non_data_rows(layout, lines_above)
         numeric = any(column.kind in NUMBERS for column in columns)
-        others = chain.from_iterable(row.cells for row in layout.body if numeric)
+        others = zip_longest(*(row.cells for row in layout.body if numeric), fillvalue="")
         spelling = self._spelling.learn(
             cells(NUMBERS), cells(DATES), others, layout.dialect.delimiter
         )
         return Plan(layout, columns, spelling, non_data, self._explain)
 
-    def _body(self, source: Source, plan: Plan, data: bytes, start: Position) -> Parse[None]:
-        (offset, line), most = start, source.limit + len(b"\r\n")
+    def _body(self, source: Source, plan: Plan, held: bytearray, start: Position) -> Parse[None]:
+        """`held` is the text from `start` up to the view."""
+        (offset, line), dialect = start, plan.layout.dialect
+        most = source.limit + len(b"\r\n")
+        is_open = False  # The first row did not end within the last slab.
         while True:
             # No row sees further than the limit, so none depends on how much has arrived.
-            final = source.ended and len(data) <= most
-            slab = find_rows(data[:most], plan.layout.dialect, final)
+            final = source.ended and len(held) <= most
+            size = min(most, len(held) if len(held) <= 2 * _SLAB_BYTES else _BACKLOG_BYTES)
+            if is_open:
+                seen = held if len(held) <= most else held[:most]
+                size = first_row_end(seen, dialect, final) or 0
+            data = bytes(memoryview(held)[:size])
+            slab = find_rows(data, dialect, is_open or (final and size == len(held)))
             if slab.ends.size:
                 reader = SlabReader(plan, slab, data, Position(offset, line))
                 yield Job(reader.read, slab.ends.size, slab.size)
+            del held[: slab.size]
+            offset, line = offset + slab.size, line + slab.line_count
+            if final and not held:
+                return
             if slab.size:
-                data, offset, line = data[slab.size :], offset + slab.size, line + slab.line_count
-            elif len(data) > most:
+                is_ahead, is_open = len(held) > size - slab.size, False
+            else:
+                is_ahead, is_open = not is_open, True
+            if is_ahead:
+                continue
+            if is_open and len(held) >= most and (len(held) > most or (yield from source.fill())):
                 cause = source.too_large("the row, which may have a quote that is never closed,")
+                cause += ", and if quotes are plain text in it, pass quoted=False"
                 yield Fault(cause, offset, line + 1, last=True)
                 return
-            if final:
-                return
-            if len(data) > most:
-                continue
             # A row that spans blocks is scanned again only each time that it has doubled.
-            parts: list[bytes | memoryview] = [data]
-            goal = source.offset + (1 if slab.size else min(len(data), most + 1 - len(data)))
-            while (len(parts) == 1 or source.offset < goal) and (yield from source.fill()):
-                parts.append(source.view)
-                source.advance(len(source.view))
-            data = b"".join(parts)
+            goal = min(2 * len(held), most) if is_open else 0
+            while (yield from source.fill()):
+                held += (part := source.view[: most - len(held)] if is_open else source.view)
+                source.advance(len(part))
+                if len(held) >= goal:
+                    break
 
     def _explain(self, cause: str | Flaw) -> str:
         if isinstance(cause, str):
             return cause
-        return _MISQUOTED if cause is Flaw.MISQUOTED else self.undecodable
+        return {Flaw.MISQUOTED: _MISQUOTED, Flaw.MERGED: _MERGED}.get(cause, self.undecodable)
 
 
 def _sample(source: Source, head: bytearray, lines: int, size: int) -> Parse[tuple[bytes, bool]]:

@@ -1,6 +1,7 @@
 """Tidy CSV text to columns, by pyarrow, which is trusted only where it agrees with `csv_values`."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from datetime import date, datetime
 from typing import Any
@@ -10,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from asyncpipe.formats.csv_slab import Dialect
-from asyncpipe.formats.csv_values import TRUTHS, Spelling
+from asyncpipe.formats.csv_quotes import Dialect
+from asyncpipe.formats.csv_values import MISSING, TRUTHS, Spelling
 
 _TYPES = {
     int: pa.int64(),
@@ -28,6 +29,7 @@ _TOO_LENIENT = {
     date: (b"0000-",),
     datetime: (b"0000-",),
 }
+_MISSING_PATTERN = f"^(?:{'|'.join(map(re.escape, MISSING))})$"
 _LONGEST_EXPONENT = 16
 _MOST_BYTES = 1 << 30  # pyarrow counts the bytes of a block in 32 bits.
 
@@ -90,12 +92,13 @@ class ArrowReader:
         parsing = pa.csv.ParseOptions(
             delimiter=self._dialect.delimiter,
             quote_char='"' if self._dialect.quoted else False,
+            escape_char="\\" if self._dialect.escaped else False,
             newlines_in_values=True,
         )
         converting = pa.csv.ConvertOptions(
             include_columns=list(map(str, self._places)),
             column_types={str(place): types.get(place, pa.string()) for place in self._places},
-            null_values=[""],
+            null_values=MISSING,
             true_values=[spelled for spelled, truth in TRUTHS.items() if truth],
             false_values=[spelled for spelled, truth in TRUTHS.items() if not truth],
             decimal_point=self._decimal,
@@ -117,8 +120,8 @@ class ArrowReader:
                 return None
             cells = pc.replace_substring(cells, ",", ".")
         cells = pc.ascii_trim(cells, " \t")
-        is_filled = pc.binary_length(cells).cast(pa.bool_())
-        cells = pc.if_else(is_filled, cells, pa.nulls(len(cells), pa.string()))
+        is_missing = pc.match_substring_regex(cells, _MISSING_PATTERN)
+        cells = pc.if_else(is_missing, pa.nulls(len(cells), pa.string()), cells)
         try:
             return cells.cast(_TYPES[kind])
         except pa.ArrowInvalid:

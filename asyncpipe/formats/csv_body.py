@@ -94,7 +94,7 @@ class SlabReader:
 
     def _read_in_bulk(self, rows: range, text: bytes) -> _Stretch | None:
         plan = self._plan
-        if any(row in rows for row in self._slab.misquoted):
+        if not self._slab.is_regular(rows):
             return None
         if plan.non_data is not None and self._line(rows[0]) == plan.non_data.units_line:
             return None
@@ -210,8 +210,15 @@ def _wrong_width(row: list[str], layout: Layout) -> str:
     if row[0].startswith("```"):
         return "this is a Markdown code fence: remove it"
     expected = "the header" if layout.header else "names="
+    hint = ""
+    if any(cell.endswith("\\") for cell in row) and not layout.dialect.escaped:
+        hint = ". If a backslash escapes a separator or a quote in this file, pass escaped=True"
+    elif any("\n" in cell or delimiter in cell for cell in row) and delimiter == "\t":
+        hint = ". If quotes are plain text in this file, pass quoted=False"
+    elif len(row) == len(layout.names) + 1 and layout.header:
+        hint = ". If each row starts with a name of its own, name all columns with names="
     return (
         f"{excerpt(delimiter.join(row))} has the wrong number of cells: {len(row)}, where "
         f"{expected} has {len(layout.names)}. A cell that holds {delimiter!r} needs quotes; for "
-        "another separator pass delimiter=, and for lines above the header, skip_lines="
+        f"another separator pass delimiter=, and for lines above the header, skip_lines={hint}"
     )

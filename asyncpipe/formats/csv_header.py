@@ -9,38 +9,16 @@ from statistics import mode
 from typing import NamedTuple
 
 from asyncpipe.formats.base import excerpt
-from asyncpipe.formats.csv_slab import Dialect, Flaw, find_rows, first_line
+from asyncpipe.formats.csv_names import distinct, has_row_names, looks_like_data
+from asyncpipe.formats.csv_quotes import Dialect
+from asyncpipe.formats.csv_sample import Row, Sample, Unclear
+from asyncpipe.formats.csv_values import is_missing
 
 DELIMITERS = ",;\t|"
 _MOST_TITLES = 8  # More lines of one cell are more likely a table of one column.
 
 _NUMBER = re.compile(r"\s*[-+]?\d[\d\s.,:/eE+-]*")
-_MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "-", "?", "."})
-
-
-class Unclear(Exception):
-    """`line` counts from the first line of the sample."""
-
-    def __init__(self, line: int, cause: str | Flaw) -> None:
-        self.line = line
-        self.cause = cause
-
-
-class Row(NamedTuple):
-    cells: list[str]
-    line: int  # Its first.
-    end: int
-    last_line: int
-    flaw: Flaw | None
-    set_apart: bool  # An empty row follows.
-
-    @property
-    def filled(self) -> int:
-        """Its width without the empty cells at its end."""
-        width = len(self.cells)
-        while width and not self.cells[width - 1].strip():
-            width -= 1
-        return width
+_NO_WORDS = frozenset({"nan", "inf", "-inf", "-", "."})
 
 
 class Layout(NamedTuple):
@@ -57,34 +35,28 @@ class Layout(NamedTuple):
         return named < len(cells) <= self.width and not "".join(cells[named:]).strip()
 
 
-def sample_rows(sample: bytes, dialect: Dialect, final: bool) -> list[Row]:
-    slab = find_rows(sample, dialect, final)
-    table, flaws = slab.cells(range(len(slab.ends)))
-    starts, ends, lines = slab.starts.tolist(), slab.ends.tolist(), slab.lines.tolist()
-    following = [*starts[1:], slab.size]
-    rows = []
-    for i, cells in enumerate(table):
-        line = first_line(sample[starts[i] : ends[i]], lines[i])
-        rows.append(Row(cells, line, ends[i], lines[i], flaws.get(i), following[i] > ends[i]))
-    return rows
-
-
 def find_layout(
-    sample: bytes,
-    final: bool,
+    sample: Sample,
     delimiters: str,
     *,
-    quoted: bool,
+    quoted: bool | None,
+    escaped: bool | None,
     names: list[str] | None,
     titled: bool,
+    wanted: Iterable[str],
 ) -> Layout | None:
-    """None if there is no row. `titled` allows lines above the header; `names` means no header."""
-    present = [d for d in delimiters if d.encode() in sample] or [delimiters[0]]
-    tables = {d: sample_rows(sample, Dialect(d, quoted), final) for d in {delimiters[0], *present}}
+    """None if there is no row.
+
+    `titled` allows lines above the header, and `names` means that there is no header. `wanted` are
+    the columns that the user has asked for by name.
+    """
+    present = [d for d in delimiters if d.encode() in sample.text] or [delimiters[0]]
+    dialects = {d: sample.dialect(d, quoted, escaped) for d in {delimiters[0], *present}}
+    tables = {d: sample.rows(dialect) for d, dialect in dialects.items()}
     if names is not None:
         best = max(present, key=lambda d: _share(tables[d], len(names)))
         best = best if _share(tables[best], len(names)) else delimiters[0]
-        return Layout(Dialect(best, quoted), names, len(names), None, tables[best])
+        return Layout(dialects[best], names, len(names), None, tables[best])
     delimiter, first = _choose({d: tables[d] for d in present}, titled) or (delimiters[0], 0)
     if not tables[delimiter]:
         return None
@@ -93,8 +65,24 @@ def find_layout(
         raise Unclear(header.line, header.flaw)
     if titles and not _is_plainly_header(header, body, titles):
         raise _title_or_header(titles[0], header)
+    is_named = not {name.strip().casefold() for name in wanted}.isdisjoint(
+        cell.strip().casefold() for cell in header.cells
+    )
+    if (
+        not is_named
+        and delimiter != delimiters[0]
+        and _may_be_lists(titles, body, tables, delimiter)
+    ):
+        raise _title_or_header(titles[0], header)
     if titled and _may_be_title(header, body):
         raise _title_or_header(header, body[0])
+    if titled and not is_named and looks_like_data(header, body):
+        raise Unclear(
+            header.line,
+            f"{excerpt(delimiter.join(header.cells))} looks like the rows below it, and not like "
+            "a header. If the file has no header, name its columns with names=; if this is its "
+            "header, pass skip_lines= with the number of lines above it, which may be 0",
+        )
     found = [cell.strip() for cell in header.cells[: header.filled]]
     if not found:
         raise Unclear(header.line, "the header names no column. Pass names= and skip_lines=")
@@ -105,12 +93,17 @@ def find_layout(
             "with the number of lines above the header, which may be 0",
         )
     width = len(header.cells)
+    lines = sample.text[: body[-1].end if body else header.end].splitlines()
+    if has_row_names(header, body, lines, delimiter):
+        found, width = ["", *found], width + 1
+    elif all(len(row.cells) == width for row in body):  # The last columns may have no names.
+        found += [""] * (max((row.filled for row in body), default=0) - len(found))
     if body and all(row.filled <= len(found) for row in body):  # A delimiter may end every row.
         width = max(width, min(len(row.cells) for row in body))
     # Split without regard to quotes, since a space before one is gone from the cells.
-    raw = sample[: header.end].splitlines()[header.line - 1].split(delimiter.encode())[1:]
+    raw = lines[header.line - 1].split(delimiter.encode())[1:]
     padded = bool(raw) and raw[0][:1] == b" " and all(cell[:1] in b" " for cell in raw)
-    return Layout(Dialect(delimiter, quoted, padded), found, width, header, body)
+    return Layout(dialects[delimiter]._replace(padded=padded), distinct(found), width, header, body)
 
 
 def _title_or_header(upper: Row, lower: Row) -> Unclear:
@@ -160,6 +153,20 @@ def _count_titles(rows: list[Row]) -> int:
     return len(rows)
 
 
+def _may_be_lists(
+    titles: list[Row], body: list[Row], tables: dict[str, list[Row]], delimiter: str
+) -> bool:
+    """Whether a title and its table may be one column whose cells are lists, such as red;big."""
+    if len(titles) != 1 or delimiter not in ";|":
+        return False
+    (title,) = titles
+    if len(title.cells) > 1 or title.set_apart or _is_comment(title):
+        return False
+    columns = zip(*(row.cells for row in body), strict=False)
+    is_plausible = len(title.cells[0].split()) == 1 or all(map(are_numbers, columns))
+    return is_plausible and all(len(row.cells) == 1 for row in tables[","])
+
+
 def _may_be_title(header: Row, body: list[Row]) -> bool:
     """For a line that is marked off as titles are, but is as wide as the table."""
     if len(body) < 2 or _has_number(body[0]) or body[0].filled < body[1].filled:
@@ -179,12 +186,12 @@ def _heads_numbers(rows: list[Row]) -> bool:
 
 
 def is_word(cell: str) -> bool:
-    return cell.strip().lower() not in _MISSING
+    return not is_missing(cell) and cell.strip().lower() not in _NO_WORDS
 
 
 def are_numbers(cells: Iterable[str]) -> bool:
-    """Whether those that are not empty are, and there are any."""
-    values = [cell for cell in cells if cell.strip()]
+    """Whether those that are not missing are, and there are any."""
+    values = [cell for cell in cells if not is_missing(cell)]
     return bool(values) and all(map(_NUMBER.fullmatch, values))
 
 

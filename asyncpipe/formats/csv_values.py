@@ -15,6 +15,9 @@ import numpy as np
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 _TRUTHS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
 TRUTHS = {spelled: v for k, v in _TRUTHS.items() for spelled in (k, k.upper(), k.title())}
+# As R, SQL, spreadsheets, pandas, MySQL and the UCI data sets write it. A dash may mean zero.
+MISSING = ["", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "NaT", "\\N", "?"]
+_MISSING = frozenset(map(str.lower, MISSING))
 _SPACES = " \u00a0\u202f'\u2019"  # Between thousands.
 _GROUPED = {
     point: re.compile(
@@ -27,6 +30,7 @@ _PLAIN = {
 }  # fmt: skip
 _FULL_WIDTH = str.maketrans("\uff0e\uff0c\uff0d\u2212", ".,--")  # And the typeset minus.
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_PAIR_OF_IDS = re.compile(r"[1-9]\d*(?:,[1-9]\d*)?")
 _ROUNDED_FROM = 10**11  # Spreadsheets save longer integers with an exponent and few digits.
 
 _MONTHS = "january february march april may june july august september october november december"
@@ -49,12 +53,16 @@ class Spelling(NamedTuple):
     hint_of_commas: bool = False  # Too weak to settle the mark, but 1.234 may then be 1234.
 
     def learn(
-        self, numbers: Iterable[str], dates: Iterable[str], others: Iterable[str], delimiter: str
+        self,
+        numbers: Iterable[str],
+        dates: Iterable[str],
+        others: Iterable[Iterable[str]],
+        delimiter: str,
     ) -> "Spelling":
-        """Fills the gaps from cells that have only one reading. `others` may be any text."""
+        """Fills the gaps from cells that have only one reading. `others` are any columns."""
         orders = [_only((True, False), _is_date, cell) for cell in dates]
         decimal = self.decimal or next(_marks(numbers), None)
-        hints = set() if decimal else set(_marks(others))
+        hints = set() if decimal else {mark for column in others for mark in _hints(column)}
         known = (order for order in (self.day_first, *orders) if order is not None)
         commas = not decimal and ("," in hints or (delimiter == ";" and not hints))
         return Spelling(decimal, next(known, None), commas)
@@ -62,6 +70,19 @@ class Spelling(NamedTuple):
 
 def _marks(cells: Iterable[str]) -> Iterator[str]:
     return filter(None, (_only(_GROUPED, _is_number, cell.strip()) for cell in cells))
+
+
+def _hints(column: Iterable[str]) -> set[str]:
+    """The decimal marks of a column that may hold anything, such as lists of ids: 1,5 and 3,12."""
+    cells = [cell.strip() for cell in column if not is_missing(cell)]
+    places = {len(cell.partition(",")[2]) for cell in cells if "," in cell}
+    has_lists = any(cell.count(",") > 1 and not _is_number(cell, ".") for cell in cells)
+    may_be_ids = has_lists or (len(places) > 1 and all(map(_PAIR_OF_IDS.fullmatch, cells)))
+    return set() if may_be_ids else set(_marks(cells))
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
 
 
 def _only(choices: Iterable[Any], works: Callable[[str, Any], bool], cell: str) -> Any:
@@ -217,7 +238,7 @@ def _without_underscores(kind: Callable[[str], Any], cell: str) -> Any:
 def convert(
     cells: list[str], kind: Callable[[str], Any], spelling: Spelling
 ) -> tuple[list[Any], dict[int, Exception]]:
-    """A column's values, and the errors by row. An empty cell of a known type is None."""
+    """A column's values, and the errors by row. A missing value of a known type is None."""
     careful = KNOWN.get(kind)
     quick = _QUICK.get(kind)
     commas = spelling.decimal == "," or spelling.hint_of_commas
@@ -239,8 +260,10 @@ def convert(
         try:
             if careful is None:
                 values.append(kind(cell))
+            elif is_missing(cell) or (kind not in (float, Decimal) and cell.lower() == "nan"):
+                values.append(None)
             else:
-                values.append(careful(text, spelling) if (text := cell.strip()) else None)
+                values.append(careful(cell.strip(), spelling))
         except Exception as error:
             errors[len(values)] = error
             values.append(None)

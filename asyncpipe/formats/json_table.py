@@ -1,4 +1,4 @@
-"""JSON lines that are all flat objects with the same keys, to columns without a dict for each."""
+"""JSON records that are all flat objects with the same keys, to columns without a dict for each."""
 
 import functools
 from typing import Any
@@ -15,13 +15,16 @@ _MOST_KEYS = 1024
 _TAIL = 8  # Bytes at the end of a key, which are compared as one number.
 
 
-def read_table(data: memoryview, model: Any) -> Block | None:
-    """The objects in `data`, or None unless each has the keys of `model`, in the same order."""
+def read_table(data: memoryview, model: Any, *, is_array: bool = False) -> Block | None:
+    """The objects in `data`, or None unless each has the keys of `model`, in the same order.
+
+    `data` has one on each line, unless it `is_array`.
+    """
     is_flat = type(model) is dict and dict not in map(type, model.values())
     if not (is_flat and 0 < len(model) <= _MOST_KEYS and len(data) >= _TAIL):
         return None
     reader = _reader(tuple(model), tuple(type(value) is int for value in model.values()))
-    return reader and reader.read(data)
+    return reader and reader.read(data, is_array)
 
 
 @functools.lru_cache(32)
@@ -41,16 +44,17 @@ class _Reader:
             "Record", fields, rename=dict(zip(names, keys, strict=True)),
             forbid_unknown_fields=True, gc=False,
         )  # fmt: skip
-        self._decoder = msgspec.json.Decoder(record)
+        self._decode_lines = msgspec.json.Decoder(record).decode_lines
+        self._decode_array = msgspec.json.Decoder(list[record]).decode  # type: ignore[valid-type]
         # Twice as fast as attrgetter. Only our own names go into the source.
         columns = "".join(f"[record.{name} for record in records], " for name in names)
         self._columns = eval(f"lambda records: ({columns})")
         self._tails = np.array([int.from_bytes(tail) for tail in tails], np.uint64)
         self._masks = np.array([256 ** len(tail) - 1 for tail in tails], np.uint64)
 
-    def read(self, data: memoryview) -> Block | None:
+    def read(self, data: memoryview, is_array: bool) -> Block | None:
         try:
-            records = self._decoder.decode_lines(data)
+            records = self._decode_array(data) if is_array else self._decode_lines(data)
         except msgspec.ValidationError:
             return None
         if not records or not self._are_keys_in_order(data, len(records)):

@@ -1,18 +1,19 @@
 """JSON Lines: one value on each line."""
 
 import json
+import re
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from asyncpipe.core.blocks import Block
 from asyncpipe.elements.tabulating import as_table
 from asyncpipe.formats.base import PARSE_BYTES, Parse, Position, Records, Source, excerpt
 from asyncpipe.formats.json_table import read_table
+from asyncpipe.formats.json_values import DECODER, loads, markup_hint
 from asyncpipe.formats.text import BLANK, CR, LF, Lines, Offsets
 
-_DECODER = msgspec.json.Decoder()
+_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*+\[\s*+(?P<object>\{)?")
 _CAN_OPEN = np.isin(np.arange(256), list(b'{["-0123456789tfn'))
 _CAN_CLOSE = np.isin(np.arange(256), list(b'}]"0123456789el'))
 
@@ -23,23 +24,34 @@ class JsonLines(Lines):
 
     def one(self, line: str) -> Any:
         try:
-            return _DECODER.decode(line)
-        except (ValueError, RecursionError):
-            # Joined files keep their byte-order marks.
-            line = line.removeprefix("\ufeff")
-        if not line.strip():
-            return BLANK
-        try:
-            return json.loads(line)  # It also reads the NaN and Infinity that Python writes.
-        except RecursionError:
-            raise ValueError("the JSON is nested too deeply") from None
+            return loads(line)
         except json.JSONDecodeError as error:
+            # Joined files keep their byte-order marks.
+            if not (line := line.removeprefix("\ufeff")).strip():
+                return BLANK
             raise ValueError(
                 f"{excerpt(line)} is not JSON ({error.msg}, column {error.colno}). {_hint(line)}"
             ) from None
 
+    def why_not_alone(self, first_line: bytes, url: str) -> str | None:
+        """A lone list may be the one record of a short file, so its name and its end count too."""
+        if not (array := _ARRAY.match(first_line)):
+            return None
+        suffixes = url.lower().rpartition("/")[2].split(".")[1:]
+        says_lines = first_line.endswith(b"\n") and not {"jsonl", "ndjson"}.isdisjoint(suffixes)
+        if says_lines or not (array["object"] or "json" in suffixes):
+            return None
+        return (
+            "the whole file is one JSON array. Read its records with read_json. If the array is "
+            "itself one record, name the file .jsonl and end it with a line break"
+        )
+
+    def too_large(self, source: Source, line: int) -> str:
+        hint = ", or read a file that is one JSON array with read_json" if line == 1 else ""
+        return super().too_large(source, line) + hint
+
     def each(self, lines: list[bytes]) -> list[Any]:
-        return list(map(_DECODER.decode, lines))
+        return list(map(DECODER.decode, lines))
 
     def many(self, data: memoryview, ends: Offsets) -> tuple[Block, Offsets | None] | None:
         codes = np.frombuffer(data, np.uint8)
@@ -60,7 +72,7 @@ class JsonLines(Lines):
         return (items, kept) if len(items) == len(ends if kept is None else kept) else None
 
     def _decode_lines(self, data: memoryview) -> Block:
-        return _DECODER.decode_lines(data)
+        return DECODER.decode_lines(data)
 
     def for_batches(self) -> "JsonLines":
         return _JsonColumns(self.encoding)
@@ -94,13 +106,11 @@ class _JsonColumns(JsonLines):
 
 def _hint(line: str) -> str:
     text = line.strip()
-    if text.startswith("```"):
-        return "Remove the Markdown code fence"
-    if text.startswith(("//", "#", "/*")):
-        return "JSON has no comments: remove the line"
-    if text in ("[", "{") or text.endswith(","):
+    if hint := markup_hint(text):
+        return hint
+    if text.startswith("[") or text == "{" or text.endswith(","):
         return (
             "The file looks like one JSON array or document, but JSON Lines has one whole value "
-            "on each line and no comma after it: `jq -c '.[]'` converts an array"
+            "on each line and no comma after it. Read an array with read_json"
         )
     return "Each line must hold one whole value"

@@ -13,6 +13,7 @@ BLOCK = 512
 FILE = ord("0")
 FILES = frozenset(b"0\x007")
 LONG_NAME, PAX, SPARSE = b"LxS"
+HARD_LINK, SYMBOLIC_LINK = b"12"
 NO_CONTENT = frozenset(b"123456")  # Links, devices and directories, whatever size they state.
 
 _FIELDS = struct.Struct("100s24x12s12x8sB100x6s82x155s12x")

@@ -1,6 +1,7 @@
 """Lines of text, and what every text format shares."""
 
 import codecs
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,10 +11,12 @@ from numpy.typing import NDArray
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.errors import ArgumentError, FormatError
 from asyncpipe.formats.base import Fault, Format, Parse, Position, Records, Source, sift
+from asyncpipe.formats.other_kinds import why_not_text
 
 LF, CR = b"\n\r"
 BLANK = object()  # Stands for a line that holds no record.
 _TINY_BYTES = 8 << 10  # Below this, calling NumPy costs more than it saves.
+_NO_LINE_BREAK = re.compile(rb"[^\r\n]")
 
 Offsets = NDArray[np.intp]
 
@@ -76,10 +79,19 @@ class Lines(Text):
         """A record for each line; a ValueError if in doubt."""
         return list(map(bytes.decode, lines))
 
+    def why_not_alone(self, first_line: bytes, url: str) -> str | None:
+        """What is wrong if the file has only this line."""
+        return None
+
+    def too_large(self, source: Source, line: int) -> str:
+        return source.too_large("the line")
+
     def parse_tiny(self, data: bytes) -> Records | None:
         if not 0 < len(data) <= _TINY_BYTES or CR in data or data.startswith(codecs.BOM_UTF8):
             return None
         lines = data.removesuffix(b"\n").split(b"\n")
+        if b"\0" in data or (len(lines) == 1 and b"[" in data):  # It may be of another kind.
+            return None
         try:
             items = self.each(lines)
         except (ValueError, RecursionError):
@@ -93,21 +105,33 @@ class Lines(Text):
         yield from source.resume(start)
         line = start.line
         while (yield from source.fill()):
-            line += 1
-            yield from self._across_blocks(source, line)
+            offset, line = source.offset, line + 1
+            raw = yield from source.take_line()
+            end = source.offset
+            if raw is None:
+                yield Fault(self.too_large(source, line), offset, line)
+                yield from source.skip_line()
+            elif offset == 0 and (cause := why_not_text(raw)):
+                yield Fault(cause, offset, line, last=True)
+                return
+            elif offset == 0 and (cause := self.why_not_alone(raw, url)):
+                blank_lines = yield from _skip_line_breaks(source)
+                if not source.view:
+                    yield Fault(cause, offset, line, last=True)
+                    return
+                yield from self._across_blocks(raw, offset, end, line)
+                line += blank_lines
+            else:
+                yield from self._across_blocks(raw, offset, end, line)
             ends = np.flatnonzero(np.frombuffer(source.view, np.uint8) == LF) + 1
             if ends.size:
                 yield from self._within_block(source, ends, line)
                 source.advance(int(ends[-1]))
                 line += ends.size
 
-    def _across_blocks(self, source: Source, line: int) -> Parse[None]:
-        offset = source.offset
-        raw = yield from source.take_line()
-        if raw is None:
-            yield Fault(source.too_large("the line"), offset, line)
-            yield from source.skip_line()
-            return
+    def _across_blocks(
+        self, raw: bytes, offset: int, end: int, line: int
+    ) -> Iterator[Records | Fault]:
         if offset == 0:
             raw = raw.removeprefix(codecs.BOM_UTF8)
             if not raw.endswith(b"\n") and b"\r" in raw.rstrip(b"\r"):
@@ -115,7 +139,7 @@ class Lines(Text):
                 yield Fault(cause, offset, line, raw)
                 return
         if raw and (record := self._record(raw, offset, line)) is not BLANK:
-            yield record if type(record) is Fault else Records([record], [source.offset], [line])
+            yield record if type(record) is Fault else Records([record], [end], [line])
 
     def _within_block(self, source: Source, ends: Offsets, line: int) -> Iterator[Records | Fault]:
         data, base = source.view[: ends[-1]], source.offset
@@ -148,3 +172,14 @@ class Lines(Text):
             return Fault(self.undecodable, offset, line, raw)
         except ValueError as error:
             return Fault(str(error), offset, line, raw)
+
+
+def _skip_line_breaks(source: Source) -> Parse[int]:
+    """Gives the number of lines that they ended."""
+    lines, found = 0, None
+    while not found and (yield from source.fill()):
+        found = _NO_LINE_BREAK.search(source.view)
+        size = found.start() if found else len(source.view)
+        lines += bytes(source.view[:size]).count(LF)
+        source.advance(size)
+    return lines

@@ -2,15 +2,28 @@
 
 import re
 from collections.abc import Iterator
-from operator import eq
+from itertools import groupby
+from operator import eq, itemgetter
 from typing import Any
 
 from asyncpipe.core.errors import FormatError
 from asyncpipe.formats import tar
-from asyncpipe.formats.base import BULK_BELOW, Fault, Format, Parse, Position, Records, Source, sift
+from asyncpipe.formats.base import BULK_BELOW, Fault, Format, Parse, Position, Records, Source
+from asyncpipe.formats.member_values import decoded
 from asyncpipe.formats.rows import as_rows
+from asyncpipe.formats.split_samples import SplitFinder
 
 _CUT = "the archive stops before its end marker, so the file was cut short"
+_SPLIT = (
+    "the members of the sample {key!r} are not next to each other, so it was read in parts. "
+    "Write the archive in order of name, as `tar --sort=name` does"
+)
+# Reading these would need other parts of the archive, which a resumed run has not seen.
+_UNREADABLE = {
+    tar.SPARSE: "a sparse file. Write the archive without --sparse",
+    tar.HARD_LINK: "a hard link to another member. Write the archive with --hard-dereference",
+    tar.SYMBOLIC_LINK: "a symbolic link. Write the archive with --dereference",
+}
 _ZEROS = bytes(tar.BLOCK)
 _MOST_METADATA = 1 << 20
 _MOST_TO_LEARN_FROM = 64
@@ -20,9 +33,16 @@ _NOT_A_KEY = re.compile(r"\.[^/\0]*\0|/\0")
 class WebDataset(Format):
     kind = "read_webdataset"
 
+    def __init__(self, decode: bool = False) -> None:
+        self._decode = decode
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"decode": True} if self._decode else {}
+
     def parse(self, source: Source, start: Position, url: str) -> Parse[None]:
         yield from source.resume(start)
-        samples = _Samples(source, url)
+        samples = _Samples(source, url, self._decode)
         count, odd = 0, 0
         try:
             while True:
@@ -45,6 +65,13 @@ class WebDataset(Format):
             yield from samples.finish()
         except FormatError as error:
             yield Fault(str(error), samples.offset, last=True)
+        except _Split as split:
+            yield Fault(_SPLIT.format(key=split.key), split.end, last=True, fatal=True)
+
+
+class _Split(Exception):
+    def __init__(self, key: str, end: int) -> None:
+        self.key, self.end = key, end
 
 
 def _read_member(source: Source, header: bytes, samples: "_Samples") -> Parse[None]:
@@ -127,14 +154,20 @@ def _regular_columns(
     return keys, fields, ends[last]
 
 
+def _fields_of(item: dict[str, Any] | Fault) -> tuple[str, ...]:
+    return () if isinstance(item, Fault) else tuple(item)
+
+
 class _Samples:
     """Groups members. A sample is complete only once another key, or the end, has been seen."""
 
-    def __init__(self, source: Source, url: str) -> None:
+    def __init__(self, source: Source, url: str, decode: bool) -> None:
         self.offset = source.offset  # Of the next member.
         self.next_size: int | None = None
         self._source = source
         self._url = url
+        self._decode = decode
+        self._splits = SplitFinder()
         self._next_name: str | None = None
         self._next_sparse = False
         self._key: str | None = None
@@ -160,15 +193,13 @@ class _Samples:
         rows = as_rows(
             ["__key__", "__url__", *fields], [keys, [self._url] * len(keys), *fields.values()]
         )
-        if self._sample is not None:
-            rows.insert(0, self._sample)
-            ends.insert(0, self._end)
+        yield from self.finish()
         # More members of the last sample may follow.
         self._key, self._sample, self._end = keys[-1], rows.pop(), ends.pop()
         self._room = self._source.limit - sum(len(column[-1]) for column in fields.values())
         self.offset = members.ends[stop - 1]
         if rows:
-            yield Records(rows, ends)
+            yield from self._deliver_alike(keys[:-1], rows, ends)
         yield from self.add(members.part(stop, None))
 
     def add(self, members: tar.Members, unread: int = 0) -> Iterator[Records | Fault]:
@@ -180,12 +211,12 @@ class _Samples:
         ends: list[int] = []
         key, sample, room, end, stop = self._key, self._sample, self._room, self._end, self.offset
         url, limit, usual = self._url, self._source.limit - unread, tar.FILE
-        amended, faulty, damage = self._amended, False, None
+        amended, damage = self._amended, None
         for name, kind, content, past in zip(*members, strict=True):
-            begin, stop, sparse = stop, past, False
+            begin, stop, problem = stop, past, None
             if kind != usual or amended:
                 try:
-                    name, sparse = self._amend(name, kind, content)
+                    name, problem = self._amend(name, kind, content)
                 except FormatError as error:
                     damage, stop = error, begin
                     break
@@ -206,45 +237,65 @@ class _Samples:
                 room = -1
             field = name[dot + 1 :].lower()
             room -= len(content)
-            if field in sample or room < 0 or sparse:
-                done.append(Fault(self._cause(name, room, sparse), begin, record=sample))
+            if field in sample or room < 0 or problem:
+                done.append(Fault(self._cause(name, room, problem), begin, record=sample))
                 ends.append(past)
-                sample, faulty = None, True
+                sample = None
             else:
                 sample[field] = content
                 end = past
         self._key, self._sample, self._room, self._end, self.offset = key, sample, room, end, stop
-        if faulty:
-            yield from sift(done, ends)
-        elif done:
-            yield Records(done, ends)
+        yield from self._deliver(done, ends)
         if damage is not None:
             raise damage
 
-    def finish(self) -> Iterator[Records]:
+    def finish(self) -> Iterator[Records | Fault]:
         if self._sample is not None:
-            yield Records([self._sample], [self._end])
+            yield from self._deliver_alike([self._sample["__key__"]], [self._sample], [self._end])
+
+    def _deliver(self, done: list[Any], ends: list[int]) -> Iterator[Records | Fault]:
+        """`done` has complete samples and faults."""
+        first = 0
+        for fields, run in groupby(done, _fields_of):
+            items = list(run)
+            if fields:
+                keys = list(map(itemgetter("__key__"), items))
+                yield from self._deliver_alike(keys, items, ends[first : first + len(items)])
+            else:
+                yield from items
+            first += len(items)
+
+    def _deliver_alike(
+        self, keys: list[str], rows: list[dict[str, Any]], ends: list[int]
+    ) -> Iterator[Records | Fault]:
+        """For complete samples that all have the same fields."""
+        split = self._splits.find(keys, rows[0])
+        if sound := rows[:split]:
+            yield from decoded(sound, ends) if self._decode else [Records(sound, ends[:split])]
+        if split is not None:
+            raise _Split(keys[split], ends[split])
 
     @property
     def _amended(self) -> bool:
         return self._next_name is not None or self._next_sparse
 
-    def _amend(self, name: str, kind: int, content: bytes) -> tuple[str, bool]:
-        """A member's full name, or "" if it is no file, and whether it is sparse."""
+    def _amend(self, name: str, kind: int, content: bytes) -> tuple[str, str | None]:
+        """A member's full name, or "" if it is no file, and what it is if it cannot be read."""
         if kind == tar.PAX:
             self._next_name, self.next_size, self._next_sparse = tar.read_pax(content)
         elif kind == tar.LONG_NAME:
             self._next_name = tar.decode_name(content)
         elif kind in tar.FILES or kind in tar.NO_CONTENT or kind == tar.SPARSE:
-            name, sparse = self._next_name or name, self._next_sparse or kind == tar.SPARSE
+            name = self._next_name or name
+            problem = _UNREADABLE.get(tar.SPARSE if self._next_sparse else kind)
             self._next_name, self.next_size, self._next_sparse = None, None, False
-            if kind not in tar.NO_CONTENT:
-                return name, sparse
-        return "", False
+            if problem or kind not in tar.NO_CONTENT:
+                return name, problem
+        return "", None
 
-    def _cause(self, name: str, room: int, sparse: bool) -> str:
-        if sparse:
-            return f"{name!r} is stored as a sparse file. Write the archive without --sparse"
+    def _cause(self, name: str, room: int, problem: str | None) -> str:
+        if problem:
+            return f"{name!r} is stored as {problem}"
         if room < 0:
             return self._source.too_large(f"the sample with {name!r}")
         return f"{name!r} gives its sample a field that it already has"

@@ -54,6 +54,33 @@ def read_jsonl(
     return _stream(files, storage, on_error, index, max_record_size, JsonLines(encoding))
 
 
+def read_json(
+    files: Files,
+    *,
+    storage: Storage | None = None,
+    on_error: OnError = "raise",
+    index: IndexOption = False,
+    encoding: str = "utf-8",
+    max_record_size: int = MAX_RECORD_SIZE,
+) -> Pipeline[Any]:
+    """The values of the JSON array that each file holds, read a few at a time.
+
+        ap.read_json("instructions.json").map(lambda record: record["output"])
+
+    Args:
+        files: a path, URL, folder or pattern, or a list of them.
+        on_error: "raise", "skip", or a function `(error, record)`, for a value that is no JSON.
+        encoding: of the text, if it is not UTF-8.
+        max_record_size: the most bytes of one value. The array may have any size.
+
+    Raises:
+        FormatError: when the run meets a bad value, or a file that is no array or is cut short.
+    """
+    from asyncpipe.formats.json_array import JsonArray
+
+    return _stream(files, storage, on_error, index, max_record_size, JsonArray(encoding))
+
+
 def read_csv(
     files: Files,
     *,
@@ -64,7 +91,8 @@ def read_csv(
     columns: Sequence[str] | None = None,
     names: Sequence[str] | None = None,
     delimiter: str | None = None,
-    quoted: bool = True,
+    quoted: bool | None = None,
+    escaped: bool | None = None,
     skip_lines: int | None = None,
     decimal: Literal[".", ","] | None = None,
     day_first: bool | None = None,
@@ -77,20 +105,28 @@ def read_csv(
 
     Args:
         types: for some columns `int`, `float`, `Decimal`, `bool`, `date` or `datetime`, which
-            read an empty cell as None, or any function of the cell's text.
+            read an empty cell, NA or NULL as None, or any function of the cell's text.
         columns: the columns to keep. Here and in `types`, letter case need not match the file's.
         names: the names of all columns, for a file with no header.
         delimiter: by default a comma, semicolon, tab or bar, whichever the first rows show.
-        quoted: False if quotes are plain text, as in many tab-separated files.
+        quoted: False if quotes are plain text, and True if they enclose cells. By default they
+            enclose cells, except where the rows of a tab-separated file show otherwise.
+        escaped: whether a backslash makes text of a quote, a delimiter or a backslash. By
+            default it does if the first rows can only be read that way.
         skip_lines: how many lines stand above the table. By default a plain title is recognised.
         decimal: the decimal mark, if the first rows leave it open.
         day_first: whether 01/02/2024 is in February, if the first rows leave it open.
+
+    Raises:
+        FormatError: when the run meets a row that does not fit, or a file that has two readings.
+            The message names the line, and the option that decides.
     """
     from asyncpipe.formats.csv import Csv
 
     form = Csv(
         types=types, columns=columns, names=names, delimiter=delimiter, quoted=quoted,
-        skip_lines=skip_lines, decimal=decimal, day_first=day_first, encoding=encoding,
+        escaped=escaped, skip_lines=skip_lines, decimal=decimal, day_first=day_first,
+        encoding=encoding,
     )  # fmt: skip
     return _stream(files, storage, on_error, index, max_record_size, form)
 
@@ -145,15 +181,25 @@ def read_webdataset(
     storage: Storage | None = None,
     on_error: OnError = "raise",
     index: IndexOption = False,
+    decode: bool = False,
     max_record_size: int = MAX_RECORD_SIZE,
 ) -> Pipeline[dict[str, Any]]:
     """The samples in tar shards: `__key__`, `__url__`, and each member's bytes under its suffix.
 
-    ap.list_files("train-{000..127}.tar").interleave(ap.read_webdataset, cycle_length=8)
+        ap.read_webdataset("train-{000..127}.tar", decode=True).map(lambda s: (s["jpg"], s["cls"]))
+
+    Args:
+        decode: whether members that end in `cls`, `txt`, `json` and `npy` become an int, a str,
+            a JSON value and an array. All others stay bytes, and no pickle is ever loaded.
+
+    Raises:
+        FormatError: when the run meets a damaged archive, a member that is a link or cannot be
+            decoded, or a sample whose members are not next to each other.
     """
     from asyncpipe.formats.webdataset import WebDataset
 
-    return _stream(files, storage, on_error, index, max_record_size, WebDataset())
+    form = WebDataset(checks.flag("decode", decode))
+    return _stream(files, storage, on_error, index, max_record_size, form)
 
 
 def _stream(
@@ -168,7 +214,3 @@ def _stream(
     return read_files(
         files, storage, index, partial(ReadStream, form, limit, checks.on_error(on_error))
     )
-
-
-def read_json(files: Files) -> Pipeline[Any]:
-    raise NotImplementedError

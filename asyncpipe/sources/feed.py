@@ -36,7 +36,7 @@ class Feed:
         self, context: Context, file: File, form: Format, version: str | None, seeks: bool
     ) -> None:
         self.version, self.seeks = version, seeks
-        self._context, self._file, self._format = context, file, form
+        self._context, self.file, self._format = context, file, form
         self._opened: OpenFile | None = None
         self._blocks: Blocks | None = None
         self._rest = memoryview(b"")
@@ -77,7 +77,7 @@ class Feed:
         if self._opened is not None:
             await self._opened.aclose()
         self._opened = await open_file(
-            self._context, self._file, offset=offset, version=self.version
+            self._context, self.file, offset=offset, version=self.version
         )
         self.version = self._opened.version
         return self._owned(self._opened.blocks())

@@ -4,6 +4,7 @@ import io
 import lzma
 import random
 import sys
+import zlib
 
 import pytest
 
@@ -45,6 +46,18 @@ def test_several_members_are_read_whole_however_they_are_cut(codec):
     cuttings = [[data[:cut], data[cut:]] for cut in range(1, len(data))]
     for blocks in [*cuttings, [bytes([byte]) for byte in data]]:
         assert b"".join(inflate(codec, blocks)) == b"one\ntwo\nthree\n", blocks
+
+
+@pytest.mark.parametrize("flags", range(0, 32, 2))
+def test_a_gzip_header_with_optional_fields_may_be_cut_anywhere(flags):
+    fields = {4: b"\6\0BC\2\0ab", 8: b"name\0", 16: b"comment\0"}
+    header = b"\x1f\x8b\x08" + bytes([flags]) + bytes(6)
+    header += b"".join(field for flag, field in fields.items() if flags & flag)
+    header += zlib.crc32(header).to_bytes(4, "little")[: flags & 2]
+    data = b"".join(header + gzip.compress(text)[10:] for text in (b"one\n", b"", b"two\n"))
+    cuttings = [[data[:cut], data[cut:]] for cut in range(1, len(data))]
+    for blocks in [*cuttings, [bytes([byte]) for byte in data]]:
+        assert b"".join(inflate("gzip", blocks)) == b"one\ntwo\n", blocks
 
 
 @each_codec

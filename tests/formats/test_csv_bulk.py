@@ -123,7 +123,7 @@ def test_trouble_costs_only_the_cells_near_it_their_fast_path(monkeypatch):
     assert len(faults(parse(reader, b"n,x\n" + rows + b"short\n" + rows))) == 1
     assert len(converted) < 2000
     converted.clear()
-    assert len(faults(parse(reader, b"n,x\n" + rows + b"1,n/a\n" + rows))) == 1
+    assert len(faults(parse(reader, b"n,x\n" + rows + b"1,$12\n" + rows))) == 1
     assert set(converted) == {float}
 
 

@@ -1,6 +1,8 @@
+import gzip
 import json
 import math
 import random
+import tarfile
 
 import pytest
 
@@ -8,7 +10,7 @@ import asyncpipe as ap
 from asyncpipe.core.errors import ArgumentError, FormatError
 from asyncpipe.formats.jsonl import JsonLines
 from asyncpipe.formats.text import Lines
-from tests.formats.support import check_any_cut, faults, parse, records
+from tests.formats.support import check_any_cut, faults, parse, records, tar_of
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -108,3 +110,39 @@ def test_an_undecodable_line_in_another_encoding(write):
 def test_a_bad_encoding_fails_when_built(encoding):
     with pytest.raises(ArgumentError, match="text encoding"):
         ap.read_lines("a.txt", encoding=encoding)
+
+
+@pytest.mark.parametrize("read", [ap.read_lines, ap.read_jsonl, ap.read_json, ap.read_csv])
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_an_archive_is_not_read_as_text(write, read, format):
+    archive = tar_of([("a.txt", b"1\n2\n")], format, mtime=0.5)
+    for content in archive, archive[:4096], gzip.compress(archive):
+        path = write(content)
+        with pytest.raises(FormatError, match=r"line 1: .* a tar archive.*read_webdataset"):
+            list(read([path, path]))
+        assert list(read(path, on_error="skip")) == []
+    with pytest.raises(FormatError, match="read_parquet"):
+        list(read(write(b"PAR1\x15\x04\n\0")))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '[{"a": 1}, {"a": 2}]'),
+        ("a.json", '\ufeff[{"a": 1}]\r\n\r\n'),
+        ("a.json", '["one", "two"]\n'),
+        ("a.txt", ' [ {"a": 1}]\n'),
+    ],
+)
+def test_an_array_on_one_line_is_not_taken_for_one_record(write, name, content):
+    path = write(content, name)
+    for files in path, [path, path]:
+        with pytest.raises(FormatError, match=r"line 1: .*one JSON array.*read_json\b"):
+            list(ap.read_jsonl(files))
+
+
+def test_lists_may_still_be_records(write):
+    assert list(ap.read_jsonl(write('[{"a": 1}]\n', "a.jsonl"))) == [[{"a": 1}]]
+    assert list(ap.read_jsonl(write("[1, 2]", "a.jsonl"))) == [[1, 2]]
+    events = check_any_cut(JsonLines("utf-8"), b"[{}]\r\n\r\n\n[{}]\n3", random.Random(0))
+    assert [(value, line) for value, (_, line) in events] == [([{}], 1), ([{}], 4), (3, 5)]

@@ -1,15 +1,18 @@
+import io
+import pickle
 import random
 import shutil
 import subprocess
 import tarfile
 
+import numpy as np
 import pytest
 
 import asyncpipe as ap
 from asyncpipe.core.errors import FormatError
-from asyncpipe.formats import tar
+from asyncpipe.formats import split_samples, tar
 from asyncpipe.formats.webdataset import WebDataset
-from tests.formats.support import check_any_cut, faults, parse, records, tar_of
+from tests.formats.support import check_any_cut, comparable, faults, parse, records, tar_of
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 
@@ -70,8 +73,8 @@ def test_what_is_grouped_and_what_is_passed_over(format):
         special("dir.d", tarfile.DIRTYPE),
         ("dir.d/a.TXT", b"1"),
         ("dir.d/._a.txt", b"resource fork"),
-        special("dir.d/link.txt", tarfile.SYMTYPE),
-        special("dir.d/hard.txt", tarfile.LNKTYPE),
+        special("dir.d/latest", tarfile.SYMTYPE),
+        special("dir.d/pipe.txt", tarfile.FIFOTYPE),
         ("README", b"no suffix"),
         ("dir.d/a.left.png", b"2"),
         ("b.txt", b"3"),
@@ -193,3 +196,80 @@ def test_conformance(conformance, name, count):
         for suffix, content in sample.items()
         if not suffix.startswith("__")
     }
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_link_is_a_fault_of_its_sample(format):
+    members = [*numbered(8), ("x.a", b""), special("x.b", tarfile.LNKTYPE), ("x.c", b"")]
+    members += [special("y.a", tarfile.SYMTYPE), ("z.a", b"")]
+    events = check_any_cut(WebDataset(), tar_of(members, format), random.Random(0), every=2048)
+    assert [each["__key__"] for each in records(events)] == [*"01234567z"]
+    hard, symbolic = (fault.cause for fault in faults(events))
+    assert "'x.b'" in hard and "--hard-dereference" in hard and "with --dereference" in symbolic
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("count", [2, 300])
+def test_members_that_lie_apart_are_an_error_that_cannot_be_skipped(write, on_error, count):
+    by_suffix = sorted(numbered(count), key=lambda member: member[0][-1])
+    with pytest.raises(FormatError, match=r"s\.tar, offset \d+: .* '0' are not next .*--sort=name"):
+        list(ap.read_webdataset(write(tar_of(by_suffix), "s.tar"), on_error=on_error))
+
+
+def test_a_split_is_found_among_the_first_and_the_latest_keys_wherever_blocks_end(monkeypatch):
+    monkeypatch.setattr(split_samples, "_PAGE", 4)
+    for key, is_found in (1, True), (10, False), (26, True):
+        data = tar_of([*numbered(30), (f"{key}.c", b"")])
+        whole = parse(WebDataset(), data)
+        assert [fault.fatal for fault in faults(whole)] == [True] * is_found
+        assert all(parse(WebDataset(), data, [cut]) == whole for cut in range(1, len(data), 5000))
+
+
+def test_repeated_keys_and_unlike_samples_are_no_split():
+    members = [*numbered(20), ("other.c", b""), *numbered(20), ("3.b", b""), ("3.c", b"")]
+    events = check_any_cut(WebDataset(), tar_of(members), random.Random(0), every=20_000)
+    assert (len(records(events)), faults(events)) == (42, [])
+
+
+def npy(array, **options):
+    np.lib.format.write_array(file := io.BytesIO(), array, **options)
+    return file.getvalue()
+
+
+def test_members_are_decoded_by_the_end_of_their_suffix():
+    members, expected = [], []
+    for i in range(12):
+        array = np.arange(2.0 * i).reshape(2, i).T if i % 2 else np.array(i, ">i2")
+        fields = {
+            "cls": (b"%d\n" % i, i),
+            "TXT": ("\ufeffZoë\n".encode(), "Zoë\n"),
+            "meta.json": (b'{"a": [Infinity, %d]}' % i, {"a": [float("inf"), i]}),
+            "npy": (npy(array, version=(1 + (i == 4), 0)), comparable(array)),
+            "pkl": (pickle.dumps(i), pickle.dumps(i)),
+        }
+        members += [(f"{i}.{suffix}", content) for suffix, (content, _) in fields.items()]
+        expected.append(sample(str(i), **{k.lower(): value for k, (_, value) in fields.items()}))
+    events = check_any_cut(WebDataset(True), tar_of(members), random.Random(0), every=4099)
+    assert records(events) == expected
+
+
+@pytest.mark.parametrize(
+    ("suffix", "good", "bad"),
+    [
+        ("cls", b"1", b"cat"),
+        ("txt", b"a", b"\xff"),
+        ("json", b"1", b"{"),
+        ("npy", npy(np.ones(2)), npy(np.ones(2))[:-1]),
+        ("npy", npy(np.ones(2)), npy(np.ones(2)).replace(b"(2,)", b"(2,(")),
+        ("npy", npy(np.ones(2)), npy(np.array([{}]))),
+        ("npy", npy(np.ones(2)), npy(np.array([{}]), version=(2, 0))),
+        ("npy", npy(np.ones(2)), pickle.dumps(np.ones(2))),
+    ],
+    ids=lambda value: repr(value[-6:]),
+)
+def test_a_member_that_cannot_be_decoded_costs_its_sample(write, suffix, good, bad):
+    path = write(tar_of([(f"{i}.{suffix}", bad if i == 7 else good) for i in range(20)]))
+    with pytest.raises(FormatError, match=f"'{suffix}' of '7' .*decode=False"):
+        list(ap.read_webdataset(path, decode=True))
+    kept = [int(s["__key__"]) for s in ap.read_webdataset(path, decode=True, on_error="skip")]
+    assert kept == [i for i in range(20) if i != 7]

@@ -1,0 +1,61 @@
+"""Where the values of a JSON array end, which streaming needs and no JSON library reports."""
+
+import numpy as np
+
+from asyncpipe.formats.text import Offsets
+
+_QUOTE, _COMMA, _BACKSLASH, _OPEN, _CLOSE = b'",\\{}'
+_CASE_BIT = 0x20  # With it, [ becomes { and ] becomes }.
+_DEPTH_CHANGE = np.zeros(256, np.int8)
+_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+
+
+class EndFinder:
+    """Follows strings and nesting through the blocks of an array, from just past its `[` or a `,`.
+
+    It checks nothing: the decoder does that.
+    """
+
+    def __init__(self) -> None:
+        self.is_closed = False  # The last end that was found is the array's own.
+        self._depth = 0
+        self._in_string = False
+        self._is_escaped = False  # The last block ended with a backslash that escapes a byte.
+
+    def find(self, data: bytes) -> Offsets:
+        """The places in this block of the commas between values, and of the closing bracket."""
+        codes = np.frombuffer(self._without_double_backslashes(data), np.uint8)
+        folded = codes | _CASE_BIT
+        is_quote = codes == _QUOTE
+        if _BACKSLASH in data:
+            is_quote[1:] &= codes[:-1] != _BACKSLASH
+        is_mark = is_quote | (codes == _COMMA) | (folded == _OPEN) | (folded == _CLOSE)
+        places = np.flatnonzero(is_mark)
+        if not places.size:
+            return places
+        marks = codes.take(places)
+        are_quotes = marks == _QUOTE
+        in_string = np.logical_xor.accumulate(are_quotes) ^ self._in_string
+        self._in_string = bool(in_string[-1])
+        structure = np.flatnonzero(~(in_string | are_quotes))
+        marks = marks.take(structure)
+        depths = _DEPTH_CHANGE.take(marks).cumsum(dtype=np.int32) + self._depth
+        is_end = (depths == 0) & (marks == _COMMA)
+        if depths.size and depths.min() < 0:
+            closing = int((depths < 0).argmax())
+            self.is_closed, is_end[closing], is_end[closing + 1 :] = True, True, False
+        elif depths.size:
+            self._depth = int(depths[-1])
+        ends: Offsets = places.take(structure[is_end])
+        return ends
+
+    def _without_double_backslashes(self, data: bytes) -> bytes:
+        """Text of the same length, in which any quote that follows a backslash is escaped."""
+        if self._is_escaped:
+            data = b"_" + data[1:]
+        if _BACKSLASH in data:
+            is_backslash = np.frombuffer(data, np.uint8) == _BACKSLASH
+            if (is_backslash[1:] & is_backslash[:-1]).any():
+                data = data.replace(b"\\\\", b"__")
+        self._is_escaped = data[-1] == _BACKSLASH
+        return data

@@ -1,0 +1,125 @@
+import gzip
+import json
+import random
+import tracemalloc
+
+import pytest
+
+import asyncpipe as ap
+from asyncpipe.core.errors import FormatError
+from asyncpipe.formats.base import Position, parse_bytes
+from asyncpipe.formats.json_array import JsonArray
+from tests.formats.support import check_any_cut, faults, parse, records
+from tests.formats.test_reading import state_after
+
+FORM = JsonArray("utf-8")
+
+
+def value(rng, depth=0):
+    text = "".join(rng.choices(["a", "é", '"', "\\", "\\\\", "\n", *",[]{}:"], k=rng.randrange(5)))
+    kind = rng.randrange(5 if depth < 2 else 3)
+    if kind < 3:
+        return [text, text, rng.choice([None, True, -1.5, 10**30, float("inf")])][kind]
+    parts = [value(rng, depth + 1) for _ in range(rng.randrange(3))]
+    return parts if kind == 3 else {f"{text}{i}": part for i, part in enumerate(parts)}
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_what_json_writes_reads_back_however_it_is_cut(seed):
+    rng = random.Random(seed)
+    values = [value(rng) for _ in range(seed % 8)]
+    text = json.dumps(values, indent=rng.choice([None, 1]), ensure_ascii=seed % 2)
+    text = rng.choice(["", "\ufeff", "\n "]) + text + rng.choice(["", "\n\n"])
+    data = text.replace("\n", rng.choice(["\n", "\r\n"])).encode()
+    assert records(check_any_cut(FORM, data, rng)) == values
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_damage_does_not_depend_on_blocks_and_is_never_passed_over(seed):
+    rng = random.Random(seed)
+    data = bytearray(json.dumps([value(rng) for _ in range(5)], indent=seed % 2 or None).encode())
+    data[(at := rng.randrange(len(data))) : at + 1] = rng.choice([b"", *map(str.encode, '",]}[x')])
+    events = check_any_cut(FORM, bytes(data), rng, every=3, limit=rng.choice([14, 1000]))
+    if not faults(events):
+        assert records(events) == json.loads(data.replace(b",]", b"]").replace(b",\n]", b"]"))
+
+
+def test_a_bad_or_large_value_costs_only_itself():
+    data = b'[1,\n{"a": oops},\n"caf\xe9",\n,\n"' + b"x" * 40 + b'",\n2,\n]'
+    events = check_any_cut(FORM, data, random.Random(0), limit=20)
+    assert records(events) == [1, 2]
+    assert [fault.line for fault in faults(events)[:3]] == [2, 3, 4]
+    assert "max_record_size" in faults(events)[3].cause
+
+
+def test_parts_of_a_record_are_never_taken_for_records():
+    *events, fault = parse(FORM, b'[{"a": 1}, "a": "b, c", "d": [], 5}, {"a": 3}]')
+    assert (records(events), fault.last) == ([{"a": 1}], True)
+
+
+def test_a_cut_anywhere_is_a_fault_and_never_a_shorter_value():
+    data = b'[123, "abc", {"a": [4]}]'
+    for size in range(1, len(data)):
+        *events, fault = parse(FORM, data[:size])
+        assert "cut short" in fault.cause
+        assert records(events) == json.loads(data)[: data[:size].count(b",")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"a": 1}\n{"a": 2}\n', "line 1: .*read_jsonl"),
+        ('{"data": [1]}', "line 1: .*under a key"),
+        ("[1]\n[2]\n", "line 2: more text follows"),
+        ("[1}", "offset 3: .*closes nothing"),
+        ("```json\n[1]\n```", "line 1: .*code fence"),
+        ("[\n1,\n// two\n2]", "line 3: .*no comments"),
+        ("[1, {'a': 1}]", "offset 4: .*double quotes"),
+        ("[1]".encode("utf-16"), "line 1: .*encoding='utf-16'"),
+        ("[" * 100_000 + "]" * 100_000, "offset 1: .*nested too deeply"),
+    ],
+    ids=lambda value: repr(value[:12]),
+)
+def test_errors_name_the_file_the_place_and_the_cause(write, content, message):
+    with pytest.raises(FormatError, match=f"rows.json, {message}"):
+        list(ap.read_json(write(content, "rows.json")))
+
+
+def test_empty_files_and_other_encodings(write):
+    for content in "", "\ufeff", " [ ]\n":
+        assert list(ap.read_json(write(content))) == []
+    assert list(ap.read_json(write('["é"]'.encode("utf-16")), encoding="utf-16")) == ["é"]
+
+
+def rows(count):
+    return [{"id": i, "text": f'say "{i}": \\', "score": i / 4} for i in range(count)]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_large_file_resumes(write, pack):
+    pipe = ap.read_json(write(pack(json.dumps(rows(9000)).encode())))
+    for given in 1, 5000, 9000:
+        assert list(pipe.iterate(state=state_after(pipe, given))) == rows(9000)[given:]
+
+
+@pytest.mark.parametrize("odd", [{}, {"score": 7}, {"score": float("inf")}, {"text": ["a"]}])
+def test_batches_are_made_from_columns_and_equal_those_of_rows(write, odd):
+    data = rows(6000)
+    data[5000] |= odd
+    text = json.dumps(data).encode()
+    blocks = [output.items for output in parse_bytes(FORM.for_batches(), text, Position())]
+    assert not any(isinstance(block, list) for block in blocks)
+    assert repr(records(parse(FORM.for_batches(), text, range(0, len(text), 9000)))) == repr(data)
+    if "text" not in odd:
+        ours, plain = ap.read_json(write(text)).batch(500), ap.from_iterable(data).batch(500)
+        assert repr(list(ours)) == repr(list(plain))
+
+
+def test_memory_does_not_follow_the_size_of_the_array(write):
+    path = write(json.dumps(["x" * 1000] * 40_000))
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in ap.read_json(path).iterate(memory_limit=4 << 20)) == 40_000
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()
