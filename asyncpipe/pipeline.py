@@ -180,13 +180,17 @@ class Pipeline(Plan, Generic[T]):
         return Pipeline(Filter(self._node, call, Calls.checked(options)))
 
     def flat_map(
-        self, fn: Callable[..., Lane[U] | Awaitable[Lane[U]]], *, unpack: bool = False
+        self,
+        fn: Callable[..., Lane[U] | Awaitable[Lane[U]]],
+        *,
+        unpack: bool = False,
+        on_error: OnError = "raise",
     ) -> Pipeline[U]:
         """The elements of what `fn` returns for each one: a Pipeline or an iterable, sync or async.
 
         lines.flat_map(str.split)
         """
-        return Pipeline(FlatMap(self._node, _call(fn, unpack=unpack)))
+        return Pipeline(FlatMap(self._node, _call(fn, unpack=unpack), checks.on_error(on_error)))
 
     def interleave(
         self,
@@ -198,6 +202,7 @@ class Pipeline(Plan, Generic[T]):
         ordered: bool = True,
         executor: Literal["process"] | None = None,
         unpack: bool = False,
+        on_error: OnError = "raise",
     ) -> Pipeline[U]:
         """Like `flat_map`, but take `block_length` elements in turn from `cycle_length` lanes.
 
@@ -212,6 +217,7 @@ class Pipeline(Plan, Generic[T]):
             checks.integer("block_length", block_length),
             concurrency=checks.tunable("concurrency", concurrency),
             ordered=checks.flag("ordered", ordered),
+            on_error=checks.on_error(on_error),
         )
         checks.choice("interleave's executor", executor, None, "process")
         return Pipeline(Interleave(self._node, _call(fn, unpack=unpack), how, executor))

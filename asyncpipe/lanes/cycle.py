@@ -1,5 +1,6 @@
 """Lanes merged in tf.data's order, which timing does not change."""
 
+from collections import deque
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from asyncpipe.core.history import Finished, without_note
 from asyncpipe.core.node import Node
 from asyncpipe.core.replay import Replay, bookmark
 from asyncpipe.core.spans import Mark
-from asyncpipe.lanes.pool import Interleaving, LanePool, OpenLane
+from asyncpipe.lanes.pool import Interleaving, LaneFailed, LanePool, OpenLane
 from asyncpipe.lanes.short import ShortLanes, Timetable
 
 _ENOUGH_FOR_A_CHUNK = 4096
@@ -28,13 +29,18 @@ class _State(NamedTuple):
 
 
 async def interleave(
-    context: Context, node: Node, source: Input, state: State, how: Interleaving
+    context: Context,
+    node: Node,
+    source: Input,
+    state: State,
+    how: Interleaving,
+    inputs: deque[Any] | None = None,
 ) -> Stream:
-    """`source` gives what the lanes are opened from."""
+    """`source` gives what the lanes are opened from. `inputs` gets what it made each of."""
     state, history = without_note(state)
     saved = _State(*state) if state else _State(None, [None] * how.cycle_length)
     replay = Replay(context, source, saved.bookmark, ahead=True)
-    lanes = LanePool(context, node, how, replay, saved.slots, Finished(history))
+    lanes = LanePool(context, node, how, replay, saved.slots, Finished(history), inputs)
     cycle = _Cycle(lanes, await lanes.restored(), saved.slot, saved.used, how.block_length)
     step = cycle.step if how.ordered else cycle.step_any
     while True:
@@ -47,11 +53,14 @@ async def interleave(
         except BaseException as caught:
             error = caught
         if chunks:
+            lanes.faults.in_a_row = 0
             yield join(chunks)
             del chunks, chunk
-        if error is not None:
+        if isinstance(error, LaneFailed):
+            await lanes.skip_rest(error)
+        elif error is not None:
             raise error
-        if not count:
+        elif not count:
             if cycle.finished:
                 return
             await lanes.wait()

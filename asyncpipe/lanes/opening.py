@@ -19,8 +19,10 @@ from asyncpipe.core.node import MOST_DEPTH, Node, Plan, describe
 from asyncpipe.core.randomness import Seed, derive
 from asyncpipe.core.ranks import check_agreement
 from asyncpipe.core.stopping import Stop
+from asyncpipe.core.threads import raisable
 from asyncpipe.core.traits import Needs, Traits
 from asyncpipe.core.tree import table_problem
+from asyncpipe.lanes.failures import Failed
 
 _LONGEST_AT_ONCE = 1 << 16
 
@@ -99,6 +101,8 @@ async def open_lane(context: Context, result: Any, state: State, needs: Needs) -
         if (chunk := rest_of(result, state)) is not None:
             yield chunk
         return
+    if type(result) is Failed:
+        raise raisable(result.error)
     if isinstance(result, Plan):
         node, stages = result._node, _hash_of(result._node.signature())
         if state is not None and (isinstance(state, int) or state[0] != stages):

@@ -11,7 +11,7 @@ from asyncpipe.core.buffer import Buffer
 from asyncpipe.core.chunk import State
 from asyncpipe.core.context import Context
 from asyncpipe.core.cursor import Cursor
-from asyncpipe.core.faults import locate
+from asyncpipe.core.faults import OnError, locate
 from asyncpipe.core.history import Finished, History
 from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.node import Node
@@ -23,6 +23,7 @@ from asyncpipe.core.stopping import Stopped
 from asyncpipe.core.threads import off_loop
 from asyncpipe.core.traits import Needs
 from asyncpipe.lanes import opening
+from asyncpipe.lanes.failures import LaneFaults, failed_at
 from asyncpipe.lanes.opening import is_in_memory, rest_of
 from asyncpipe.lanes.short import Begun, ShortLanes, short_lists, small_files
 from asyncpipe.tuning.controller import Controller, Tuner, Tuning
@@ -58,6 +59,14 @@ class Interleaving(NamedTuple):
     concurrency: int | None = None
     ordered: bool = True
     remote: bool = False
+    on_error: OnError = "raise"
+
+
+class LaneFailed(Exception):
+    """Interrupts the merging, since `on_error` has to be awaited before anything later is given."""
+
+    def __init__(self, lane: "OpenLane", error: BaseException) -> None:
+        self.lane, self.error = lane, error
 
 
 class OpenLane(Cursor):
@@ -68,10 +77,12 @@ class OpenLane(Cursor):
         self.given = 0
         self.early_enough = False  # Its buffer filled before it was due, so sooner would not help.
         self.buffer: Buffer | None = None
+        self.element: Any = None  # That it was made from, if `on_error` will want to know.
+        self.has_failed = False
 
 
 class LanePool:
-    """Opens lanes in the input's order."""
+    """Opens lanes in the input's order. `inputs` has the element of each that is still to open."""
 
     def __init__(
         self,
@@ -81,8 +92,12 @@ class LanePool:
         replay: Replay,
         slots: list[State],
         finished: Finished,
+        inputs: deque[Any] | None,
     ) -> None:
         self._node, self._how, self._replay = node, how, replay
+        self.faults = LaneFaults(context, how.on_error)
+        self._inputs = inputs
+        self._elements: dict[int, Any] = {}  # By position, for the span that is being opened.
         self._context = opening.lanes_context(context, node)
         self.finished = finished
         self._needs = Needs(columns=node.needs.columns, unseen=node.needs.unseen)
@@ -197,7 +212,10 @@ class LanePool:
             self.upcoming.popleft()
 
     def refill(self, lane: OpenLane) -> bool | None:
-        """Whether an empty lane has more; None if that is not known yet."""
+        """Whether an empty lane has more; None if that is not known yet.
+
+        After `LaneFailed` and `skip_rest`, the next call finds the lane at its end.
+        """
         if lane.buffer is not None and not lane.buffer.ready:
             lane.buffer.missed()
             self._blameless = lane.early_enough
@@ -207,12 +225,17 @@ class LanePool:
                 lane.given += len(lane.items)
                 return True
             if self._context.lineage.replayed:
-                self.finished = self.finished.including(lane.at, lane.offset)
+                last = failed_at(lane.mark.position, lane.at) if lane.has_failed else lane.at
+                self.finished = self.finished.including(last, lane.offset)
         except Stopped:
             if not self._context.status.drain():
                 raise
         except BaseException as error:
-            raise locate(error, self._context, f"in the lane of element {lane.mark.position}")  # noqa: B904
+            if self.faults.may_skip(error):
+                raise LaneFailed(lane, error) from None
+            raise locate(error, self._context, _where(lane))  # noqa: B904
+        if not lane.has_failed:
+            self.faults.in_a_row = 0
         self._open.remove(lane)
         self._get_under_way()
         if self._tuner is not None and lane.buffer is not None:
@@ -223,10 +246,16 @@ class LanePool:
             self._how.tuning.learned, self._waited = self._tuner.controller.settled, 0.0
         return False
 
+    async def skip_rest(self, failure: LaneFailed) -> None:
+        failure.lane.has_failed = True
+        await self.faults.report(failure.error, failure.lane.element, _where(failure.lane))
+
     async def _open_lanes(self) -> None:
         try:
             async with aclosing(self._replay.spans) as spans:
                 async for span in spans:
+                    if (inputs := self._inputs) is not None:
+                        self._elements = {n: inputs.popleft() for n in range(span.start, span.stop)}
                     results, done = span.rows, self._restore(span)
                     while done < len(results):
                         done += await self._open_some(
@@ -298,6 +327,7 @@ class LanePool:
         if is_in_memory(result):
             lane.load(rest_of(result, state))
         else:
+            lane.element = self._elements.pop(mark.position, None)
             context = opening.lane_context(self._context, self._node, mark.position)
             context.lanes *= self._capacity
             stream = (
@@ -315,3 +345,7 @@ class LanePool:
         for lane in self._open:
             if lane.buffer is not None:
                 lane.buffer.release()
+
+
+def _where(lane: OpenLane) -> str:
+    return f"in the lane of element {lane.mark.position}"

@@ -24,6 +24,7 @@ from asyncpipe.core.context import Context
 from asyncpipe.core.errors import StateError, WorkerError
 from asyncpipe.core.node import require_resumable
 from asyncpipe.core.scope import Signal
+from asyncpipe.lanes.failures import never_skip
 from asyncpipe.lanes.remote_reports import Absorber, Report
 from asyncpipe.lanes.remote_worker import CLOSE, MESSAGES_AHEAD, STOP, Order, Shipped, serve
 
@@ -198,7 +199,7 @@ class Link:
         """Run the rest of the stream, or give the reason why it has to be taken up again."""
         name = self._work.name
         try:
-            self._listen(self._lease.child(self._work.shipped), order)
+            self._listen(self._child(), order)
             return None
         except Disconnected:
             error = WorkerError(f"{name} killed its worker ({self._lease.reap()})")
@@ -211,6 +212,13 @@ class Link:
         if is_final:
             raise error
         return error
+
+    def _child(self) -> Child:
+        try:
+            return self._lease.child(self._work.shipped)
+        except WorkerError as error:  # No other lane would get a worker with this function either.
+            never_skip(error)
+            raise
 
     def _listen(self, child: Child, order: Order) -> None:
         channel = child.channel

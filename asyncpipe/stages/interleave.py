@@ -1,6 +1,8 @@
 """`interleave`: several lanes read at once, and merged in an order that timing does not change."""
 
+from collections import deque
 from collections.abc import Callable
+from contextlib import aclosing
 from functools import partial
 from typing import Any, Literal
 
@@ -15,6 +17,7 @@ from asyncpipe.core.node import Node
 from asyncpipe.core.traits import Needs
 from asyncpipe.elements.columns import unwrapped
 from asyncpipe.lanes.cycle import interleave
+from asyncpipe.lanes.failures import or_failed
 from asyncpipe.lanes.opening import declare_lanes
 from asyncpipe.lanes.pool import CALLS_AHEAD, Ahead, Interleaving
 
@@ -40,25 +43,39 @@ class Interleave(Node):
         declare_lanes(self)
         self.declare_buffer()
         self.declare(makes_calls=True)
+        self.declare_on_error(how.on_error)
         if not how.ordered:
             self.settings["ordered"] = False
             self.declare(unordered=f"{self.name} has ordered=False")
 
     def run(self, context: Context, state: State) -> Stream:
-        return interleave(context, self, self._lanes, state, self._how)
+        inputs: deque[Any] | None = deque() if callable(self._how.on_error) else None
+        return interleave(context, self, partial(self._lanes, inputs), state, self._how, inputs)
 
-    def _lanes(self, context: Context, state: State) -> Stream:
+    def _lanes(self, inputs: deque[Any] | None, context: Context, state: State) -> Stream:
         if self._how.remote:
             from asyncpipe.lanes.remote_lane import RemoteLane
 
             make = partial(RemoteLane, self._fn, owner=self._how.tuning)
             function, calls = Function(make, is_ours=True), Calls("loop", buffer_size=self._ahead)
         else:
-            function = Function(self._fn, is_async(unwrapped(self._fn)), device=self.traits.device)
+            fn, awaits = self._fn, is_async(unwrapped(self._fn))
+            if self._how.on_error != "raise":
+                fn = or_failed(fn, is_async=awaits)
+            function = Function(fn, awaits, device=self.traits.device)
             calls = Calls(buffer_size=self._ahead)
         ahead = None if self.source.traits.may_be_live else context.learned(Ahead)
         function = function._replace(is_cheap=True, ahead=ahead)
-        return call_each(context, self.source.open_ahead, state, function, calls)
+        source = self.source.open_ahead if inputs is None else partial(self._noted, inputs)
+        return call_each(context, source, state, function, calls)
+
+    async def _noted(self, inputs: deque[Any], context: Context, state: State) -> Stream:
+        """The input, with each element kept until its lane opens, for a function as `on_error`."""
+        async with aclosing(context.open_ahead(self.source, state)) as stream:
+            async for chunk in stream:
+                inputs += chunk.rows
+                yield chunk
+                del chunk
 
     def needs_of_input(self, needs: Needs) -> Needs:
         return Needs(most_ahead=self._ahead)
