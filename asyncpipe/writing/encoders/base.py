@@ -1,0 +1,93 @@
+"""What a format implements in order to be written."""
+
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncpipe.core.blocks import Block
+from asyncpipe.core.errors import ElementError
+from asyncpipe.writing.encoders.compression import SUFFIXES, Deflater
+
+
+class Piece(NamedTuple):
+    """Some rows, encoded."""
+
+    data: Any
+    ends: NDArray[np.int64]  # For each row, the bytes up to its end, before compression.
+    needs_new_part: bool = False
+
+
+class Encoder:
+    """Writes one part after another: `begin`, any number of `write`, and `end`."""
+
+    format: str
+    suffix: str
+    takes_columns = False  # It takes any block. Otherwise it is given lists.
+    seconds = 0.002  # How long a call of `encode` and `write` should take.
+
+    def __init__(self, compression: str | None, rank: int | None) -> None:
+        self.compression, self.rank = compression, rank
+
+    @property
+    def layout(self) -> Any:
+        """As JSON, what later parts must keep to."""
+        return None
+
+    def restore(self, layout: Any) -> None:
+        """Go on from the `layout` of an earlier run, or start afresh with None."""
+
+    def encode(self, block: Block, first: int) -> Piece:
+        """Rows from number `first` on. It may be called again for them, so it changes nothing.
+
+        After any error it is given fewer rows at a time. The error for a single row is final.
+        """
+        raise NotImplementedError
+
+    def begin(self, file: IO[bytes]) -> None:
+        raise NotImplementedError
+
+    def write(self, piece: Piece, count: int) -> None:
+        """Add the first `count` rows of a piece."""
+        raise NotImplementedError
+
+    def end(self) -> None:
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        """The open part, if there is one, will not be needed."""
+
+
+class StreamEncoder(Encoder):
+    """For a format that is its rows' bytes, one after another."""
+
+    trailer = b""
+
+    def __init__(self, compression: str | None, rank: int | None) -> None:
+        super().__init__(compression, rank)
+        self.suffix += SUFFIXES[compression] if compression else ""
+
+    def begin(self, file: IO[bytes]) -> None:
+        self._out = Deflater(file, self.compression) if self.compression else file
+
+    def write(self, piece: Piece, count: int) -> None:
+        self._out.write(memoryview(piece.data)[: piece.ends[count - 1]])
+
+    def end(self) -> None:
+        self._out.write(self.trailer)
+        self._out.flush()
+
+
+def joined(rows: list[bytes]) -> Piece:
+    return Piece(b"".join(rows), np.fromiter(map(len, rows), np.int64, len(rows)).cumsum())
+
+
+def not_a_dict(row: Any, example: str) -> ElementError:
+    return ElementError(f"it must be a dict, such as {example}, not {type(row).__name__}")
+
+
+def unmasked(value: Any) -> NDArray[Any]:
+    """An array, a tensor or a list as an array."""
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise ElementError("a masked array would lose its mask: write x.data and x.mask")
+    return np.asarray(value)

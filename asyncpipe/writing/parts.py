@@ -1,0 +1,146 @@
+"""The last stage of a pipeline that is written. Its elements are whole parts.
+
+The state just past a part is the input's state just past its last row, so whoever iterates the run
+can commit the two together, while the next part is being filled.
+"""
+
+from bisect import bisect_left
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import NamedTuple
+
+from asyncpipe.core.buffer import Buffer
+from asyncpipe.core.chunk import After, Chunk, State, Stream, constant, spaced
+from asyncpipe.core.context import Context
+from asyncpipe.core.errors import StateError
+from asyncpipe.core.node import Node, Passing
+from asyncpipe.core.scope import Signal
+from asyncpipe.core.stopping import Stopped
+from asyncpipe.core.threads import off_loop
+from asyncpipe.core.traits import Needs
+from asyncpipe.writing.cutting import Cutter
+from asyncpipe.writing.identity import inputs_of
+
+_MOST_CHUNKS_TO_AN_ERROR = 16
+
+
+class End(NamedTuple):
+    """The last element, if the input was read to its end."""
+
+    inputs: str | None
+
+
+class Deadline:
+    """Set on the loop: when a run that is stopping gives up on the calls still in progress."""
+
+    def __init__(self) -> None:
+        self.time = float("inf")
+        self.changed = Signal()
+
+    def set_in(self, seconds: float) -> None:
+        self.time = min(self.time, monotonic() + seconds)
+        self.changed.wake()
+
+
+class Parts(Passing):
+    kind = "write"
+
+    def __init__(
+        self, source: Node, cutter: Cutter, max_seconds: float | None, *, columns: bool
+    ) -> None:
+        super().__init__(source)
+        self.length = None
+        self.deadline = Deadline()
+        self._cutter, self._columns = cutter, columns
+        self._max_seconds = max_seconds or float("inf")
+        self.declare_buffer()
+        self.declare(makes_calls=True)  # So the engine does not drop a part at stop().
+
+    def needs_of_input(self, needs: Needs) -> Needs:
+        return Needs(buffered=True, last=True, columns=self._columns, unseen=self._columns)
+
+    async def run(self, context: Context, state: State) -> Stream:
+        inputs = None
+        with suppress(OSError):  # A missing file is its reader's to report, or to skip.
+            inputs = await inputs_of(context, self.source)
+        stream = context.open_ahead(self.source, state)
+        buffer = Buffer(context, stream, arrived=self.deadline.changed)
+        cutter, after = self._cutter, partial(constant, state)
+        due = None  # When the open part must end, if one is open.
+        refusal: BaseException | None = None
+        error: BaseException | None = None
+        while not (error or refusal):
+            is_ready = await self._wait(buffer, due)
+            if due is not None and monotonic() >= due:
+                yield Chunk([await off_loop(cutter.finish)], after)
+                due = None
+                continue
+            try:
+                if not is_ready:
+                    raise Stopped
+                if (chunk := buffer.take()) is None:
+                    break
+            except (Exception, Stopped) as raised:
+                error = raised
+                break
+            usable, refusal = self._usable(chunk)
+            done = 0
+            while done < usable and not error:
+                began = monotonic()
+                if count := await off_loop(cutter.add, chunk.items[done:usable]):
+                    done += count
+                    after = partial(spaced, chunk.after, done - 1, 1)
+                    due = began + self._max_seconds if due is None else due
+                if cutter.is_full:
+                    yield Chunk([await off_loop(cutter.finish)], after)
+                    due = None
+                error = cutter.misfit
+            del chunk
+        # What came before an error or a stop has been paid for, so it is kept.
+        if due is not None:
+            yield Chunk([await off_loop(cutter.finish)], after)
+        if error is not None:
+            raise error
+        if refusal is not None:
+            raise await _cause(context, buffer, refusal)
+        yield Chunk([End(inputs)], after)
+
+    async def _wait(self, buffer: Buffer, due: float | None) -> bool:
+        """Until there is input, or a part is due, or the deadline has passed."""
+        while not buffer.ready:
+            left = min(self.deadline.time, due or float("inf")) - monotonic()
+            if left <= 0:
+                return False
+            buffer.missed()
+            await buffer.arrived.wait(None if left == float("inf") else left)
+        return True
+
+    def _usable(self, chunk: Chunk) -> tuple[int, StateError | None]:
+        """How many rows a part may end with, and why not with the next.
+
+        A batch that was cut short, for one, has no state. Its rows would come again after a
+        resume, so they are left for then.
+        """
+        count = len(chunk.items)
+        if self.traits.unresumable or (refusal := _refusal(chunk.after, count - 1)) is None:
+            return count, None
+        usable = bisect_left(range(count), True, key=lambda at: bool(_refusal(chunk.after, at)))
+        return usable, refusal
+
+
+def _refusal(after: After, index: int) -> StateError | None:
+    try:
+        after(index)
+    except StateError as refusal:
+        return refusal
+    return None
+
+
+async def _cause(context: Context, buffer: Buffer, refusal: BaseException) -> BaseException:
+    """Raises the stop or the error that spoiled the positions, which follows right behind them."""
+    context.stop.check()
+    for _ in range(_MOST_CHUNKS_TO_AN_ERROR):
+        if await buffer.get() is None:
+            break
+    return refusal

@@ -1,0 +1,71 @@
+"""Whether a pipeline may take up the job that a folder holds."""
+
+import logging
+from itertools import zip_longest
+
+from asyncpipe.core.node import Node
+from asyncpipe.run import Run
+from asyncpipe.sources.queue import FromQueue
+from asyncpipe.writing.identity import Functions, Inputs
+from asyncpipe.writing.journal import Journal, Record
+
+logger = logging.getLogger("asyncpipe")
+
+
+def is_live(node: Node) -> bool:
+    return any(each.traits.live for each in node.walk())
+
+
+def goes_on_by_itself(node: Node) -> bool:
+    """Whether its sources never give again what they have given, so that new parts just follow."""
+    return all(isinstance(each, FromQueue) for each in node.walk() if not each.inputs)
+
+
+def warn_of_loss(node: Node, max_seconds: float | None) -> None:
+    if is_live(node) and not goes_on_by_itself(node):
+        logger.warning(
+            "this write cannot be resumed if it is interrupted, since %s. For a generator that "
+            "can start over, give from_iterable the function without calling it",
+            node.traits.unresumable,
+        )
+    elif is_live(node) and max_seconds is None:
+        logger.warning(
+            "a live source cannot be resumed, so a kill loses the rows of the open part. "
+            "max_seconds= bounds how long a part stays open"
+        )
+
+
+def check(node: Node, journal: Journal, now: Record) -> None:
+    """Raises unless this is the same job. It blocks."""
+    if (last := journal.last) is None:
+        return
+    for had, has in zip_longest(last.stages, now.stages, fillvalue="nothing"):
+        if had != has:
+            raise journal.refusal(
+                f"it holds another job's output, whose pipeline had {had} where this has {has}"
+            )
+    folder = journal.destination.location
+    before, functions = Functions(*last.functions), Functions(*now.functions)
+    is_other_code = before.python == functions.python and before.code != functions.code
+    if not journal.is_finished:
+        if (is_live(node) or last.state is None) and not goes_on_by_itself(node):
+            raise journal.refusal(
+                "it holds an unfinished job whose source has no position to return to, so going "
+                "on could write rows twice"
+            )
+        if is_other_code:  # As with a checkpoint, so that a fault can be mended half way.
+            logger.warning("%s goes on with other functions than it began with", folder)
+    elif is_other_code:
+        raise journal.refusal("it holds another job's output, which other functions made")
+    elif last.inputs and any(
+        inputs != last.inputs for inputs in Run[str](Inputs(node), 0, None, None)
+    ):
+        raise journal.refusal("its job is finished, but the input files have changed since")
+    elif is_live(node):
+        logger.warning("%s is finished already, so nothing is taken from the source", folder)
+    elif before.values != functions.values:
+        logger.warning(
+            "%s is finished already and stays as it is, though its functions had other text or "
+            "numbers than these have",
+            folder,
+        )
