@@ -17,7 +17,7 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import Response
 from huggingface_hub import hf_hub_download
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from safetensors.torch import load_file
 from torch.nn import functional
 
@@ -81,15 +81,21 @@ class Metrics:
         yield GaugeMetricFamily("classifier_queue_depth", "Requests waiting", stats.queue_depth)
         outcomes = ("served", "failed", "timed_out", "cancelled", "rejected")
         labelled = [
-            (CounterMetricFamily, "requests", "outcome", {o: getattr(stats, o) for o in outcomes}),
-            (CounterMetricFamily, "batches", "size", stats.batch_sizes),
-            (GaugeMetricFamily, "latency_seconds", "percentile", stats.latency),
+            ("requests", "outcome", {outcome: getattr(stats, outcome) for outcome in outcomes}),
+            ("batches", "size", stats.batch_sizes),
         ]
-        for kind, name, label, values in labelled:
-            family = kind(f"classifier_{name}", f"By {label}", labels=[label])
+        for name, label, values in labelled:
+            family = CounterMetricFamily(f"classifier_{name}", f"By {label}", labels=[label])
             for key, value in values.items():
                 family.add_metric([str(key)], value)
             yield family
+        for name, about, times in (
+            ("latency", "Until the answer", stats.latency_histogram),
+            ("queue", "Until the model began", stats.queue_time_histogram),
+        ):
+            yield HistogramMetricFamily(
+                f"classifier_{name}_seconds", about, buckets=times.buckets, sum_value=times.sum
+            )
 
 
 def make_app(max_pending=256):

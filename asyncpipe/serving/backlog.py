@@ -6,11 +6,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from asyncpipe.calls.dispatch import Abandoned
+from asyncpipe.core.chunk import NO_STATE, Chunk
+from asyncpipe.core.memory import weigh_all
+from asyncpipe.core.pace import Pace
 from asyncpipe.core.scope import Signal
 from asyncpipe.serving.tickets import ServedTicket
 
 PATIENCE = 64  # So many requests may overtake those of a lower priority...
 SHARE = 8  # ...and from then on, one in so many is the oldest of those.
+_MOST_AT_ONCE, _MOST_IF_RANKED = 64, 4
+_RANKED_BYTES = 256 << 20
 
 Entry = tuple[Any, ServedTicket]
 
@@ -24,7 +29,7 @@ class Backlog:
         self.is_ranked = False  # The service has been given a priority.
         self._queues: dict[float, deque[Entry]] = {}  # None is empty.
         self._priorities: list[float] = []  # Rising.
-        self._overtaken = 0
+        self._overtaken = self._request_bytes = 0
         self._purge_at = PATIENCE
 
     def add(self, item: Any, ticket: ServedTicket) -> None:
@@ -32,6 +37,24 @@ class Backlog:
             self._purge()
         self._queue_of(ticket.priority).append((item, ticket))
         self.count += 1
+
+    def add_chunk(self, chunk: Chunk) -> None:
+        if self.is_ranked:
+            self._request_bytes = weigh_all(chunk.items) // len(chunk.items)
+        for item, ticket in zip(chunk.items, chunk.tickets or (), strict=True):
+            self.add(item, ticket)
+
+    @property
+    def takes_all(self) -> bool:
+        """An urgent request cannot overtake inside the earlier stages, so they must not back up."""
+        return self.is_ranked and self.count * self._request_bytes < _RANKED_BYTES
+
+    def take_chunk(self, pace: Pace) -> Chunk | None:
+        """Few at a time for a slow stage, so that the rest can still be reordered."""
+        most = _MOST_IF_RANKED if self.is_ranked else _MOST_AT_ONCE
+        if not (self.count and (taken := self.take(min(pace.next_size(), most)))):
+            return None
+        return Chunk([item for item, _ in taken], NO_STATE, [ticket for _, ticket in taken])
 
     def put_back(self, entries: list[Entry]) -> None:
         for entry in reversed(entries):

@@ -13,6 +13,7 @@ from asyncpipe.serving.line import Failed, Line
 from asyncpipe.serving.tickets import ServedTicket, Terms
 
 _ALWAYS_LOGGED = 10  # After so many failed batches, only every power of two is.
+_INPUTS_LOGGED = 4  # Of one batch.
 
 logger = logging.getLogger("asyncpipe")
 
@@ -82,12 +83,14 @@ class BatchTicket(ServedTicket):
         elif type(error) is Abandoned:
             line.regrouped.appendleft((entries, whole))
         elif len(entries) == 1:
-            if whole is not None and whole.is_logged:
+            if whole is not None and whole.logs_left:
+                whole.logs_left -= 1
                 _log_culprit(entries[0], whole.size, error)
             entries[0][1].fail(error)
         else:
-            is_fault = is_fault and type(error) is not Skipped
-            whole = whole or Failed(len(entries), is_fault and self._log_failure(error))
+            if whole is None:
+                is_logged = is_fault and type(error) is not Skipped and self._log_failure(error)
+                whole = Failed(len(entries), _INPUTS_LOGGED if is_logged else 0)
             size = 1 if singly else (len(entries) + 1) // 2
             line.regrouped += [(entries[i : i + size], whole) for i in range(0, len(entries), size)]
 

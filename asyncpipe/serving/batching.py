@@ -25,7 +25,6 @@ from asyncpipe.serving.requests import ServedRequests
 from asyncpipe.stages.batch import LIGHT_BYTES, Batch
 
 _OVERTAKEN = 256  # A rare bucket leaves, full or not, once this many requests have passed it.
-_RANKED_BYTES = 256 << 20  # Of requests that wait in the line so that others can overtake them.
 
 
 class ServedBatch(Node):
@@ -81,7 +80,11 @@ class ServedBatch(Node):
 
     async def _groups(self, context: Context) -> AsyncGenerator[tuple[list[Any], Any], None]:
         batch, line, rule = self._batch, self.line, self._batch.grouping.rule()
-        source = None if self._is_first else batch.elements(context, None)
+        source = None
+        if batch.key is len:
+            source = _with_lengths(context, context.open(self.source, None))
+        elif not self._is_first:
+            source = batch.elements(context, None)
         intake = _Intake(context, source, line, rule)
         async with aclosing(schedule(rule, intake, batch.grouping.timeout or 0.0)) as steps:
             async for _ in steps:
@@ -114,22 +117,20 @@ class _Intake:
             self._requests = context.meter.child(0, ServedRequests.kind, ServedRequests.kind)
         else:
             self._buffer = Buffer(context, source, rule.appetite, arrived=line.changed)
-        self._request_bytes = 0
         self._regrouped: tuple[Chunk, Failed | None] | None = None
         self._held: Counter[float] = Counter()  # The priorities in a rule that has buckets.
         self._jumps = 0
+        self._is_overdue = False  # The next group has been overtaken enough.
 
     async def offer(self, rule: Rule) -> bool:
         line, buffer = self._line, self._buffer
         while True:
-            if buffer is not None and buffer.ready and self._wants_more(rule):
+            wants_more = line.count < 2 * rule.appetite or line.takes_all
+            if buffer is not None and buffer.ready and wants_more:
                 if (chunk := buffer.take()) is None:
                     return False
-                if line.is_ranked:
-                    self._request_bytes = weigh_all(chunk.items) // len(chunk.items)
-                for item, ticket in zip(chunk.items, chunk.tickets or (), strict=True):
-                    line.add(item, ticket)
-                del chunk, item, ticket
+                line.add_chunk(chunk)
+                del chunk
             if not line.has_room:
                 await line.changed.wait()
                 continue
@@ -142,15 +143,9 @@ class _Intake:
                 rule.full.appendleft(self._regrouped[0])
             elif oldest is not None and rule.position - oldest > max(_OVERTAKEN, 4 * rule.appetite):
                 rule.full.appendleft(rule.flush())
+                self._is_overdue = True
             if rule.full or buffer is None or not buffer.ready:
                 return True
-
-    def _wants_more(self, rule: Rule) -> bool:
-        """An urgent request cannot overtake in the earlier stages, so they must not back up."""
-        line = self._line
-        if line.is_ranked and line.count * self._request_bytes < _RANKED_BYTES:
-            return True
-        return line.count < 2 * rule.appetite
 
     def may_flush(self, rule: Rule) -> bool:
         return not rule.full and self._line.is_idle
@@ -176,8 +171,10 @@ class _Intake:
         if self._regrouped is not None and group is self._regrouped[0]:
             part_of, self._regrouped = self._regrouped[1], None
         elif rule.keyed:
-            if len(self._held) > 1 and _priority(entries) < max(self._held):
+            may_yield = len(self._held) > 1 and not self._is_overdue
+            if may_yield and _priority(entries) < max(self._held):
                 entries = self._most_urgent(rule, entries)
+            self._is_overdue = False
             self._held -= Counter([ticket.priority for _, ticket in entries])
         return still_wanted(entries), part_of
 
@@ -192,6 +189,22 @@ class _Intake:
         chosen = max(groups, key=_priority) if self._jumps % SHARE else groups[0]
         _add_to(rule, [entry for group in groups if group is not chosen for entry in group])
         return chosen
+
+
+async def _with_lengths(context: Context, source: Stream) -> Stream:
+    """The commonest key, which is not worth a hop to a thread."""
+    async with aclosing(source):
+        async for chunk in source:
+            pairs, tickets = [], []
+            for item, ticket in zip(chunk.items, chunk.tickets or (), strict=True):
+                try:
+                    pairs.append((len(item), item))
+                    tickets.append(ticket)
+                except Exception as error:
+                    await faults.report(context, "raise", error, item, "at a request", ticket)
+            if pairs:
+                yield Chunk(pairs, NO_STATE, tickets)
+            del chunk, item, ticket, pairs, tickets
 
 
 def _count_held(rule: Rule) -> int:

@@ -6,10 +6,11 @@ from typing import Any
 
 from asyncpipe.calls.dispatch import Abandoned
 from asyncpipe.core import faults
-from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream
+from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.memory import weigh
 from asyncpipe.core.node import Node
+from asyncpipe.core.pace import Pace
 from asyncpipe.core.scope import Signal, end, is_our_cancel
 from asyncpipe.serving.backlog import Backlog, has_left
 from asyncpipe.serving.batch_tickets import BatchTicket
@@ -19,7 +20,6 @@ from asyncpipe.serving.line import Line
 from asyncpipe.serving.streams import END, Part
 from asyncpipe.stages.flat_map import FlatMap
 
-_MOST_AT_ONCE = 64
 # A batch has the function to itself for this long, by how many were open before it. Taking turns
 # sooner would make batches small and hold the state of many. Never taking turns would let long
 # streams starve the callers behind them.
@@ -34,17 +34,19 @@ class ServedFlatMap(Node):
     def __init__(self, node: FlatMap) -> None:
         super().__init__(node.source)
         self.name, self.fn, self.is_async = node.name, node.fn, node.is_async
-        self.on_error: faults.OnError = getattr(node, "on_error", "raise")
+        self.on_error: faults.OnError = node._on_error
+        self.outputs = Backlog()
 
     async def run(self, context: Context, state: State) -> Stream:
         stage = _Stage(self, context)
         context.spawn(stage.open_lanes(context.open(self.source, None)))
+        pace = Pace(context)
         while stage.crash is None:
-            if taken := stage.outputs.take(_MOST_AT_ONCE):
-                yield Chunk([item for item, _ in taken], NO_STATE, [ticket for _, ticket in taken])
-                del taken
+            if (chunk := self.outputs.take_chunk(pace)) is None:
+                await self.outputs.changed.wait()
             else:
-                await stage.outputs.changed.wait()
+                yield chunk
+                del chunk
         raise stage.crash
 
 
@@ -54,7 +56,7 @@ class _Stage:
     def __init__(self, node: ServedFlatMap, context: Context) -> None:
         self.node, self.context = node, context
         self.reader = LaneReader(context, node.fn, node.is_async, node.traits.device)
-        self.outputs = Backlog()
+        self.outputs = node.outputs
         self.crash: BaseException | None = None
 
     async def open_lanes(self, source: Stream) -> None:
@@ -108,7 +110,8 @@ class _Lane:
             self._timer.cancel()
         if isinstance(self._owner, Part):
             self._owner.on_change = None
-        self._owner.fail(Abandoned())  # This does nothing to one that has its outcome.
+        else:
+            self._owner.fail(Abandoned())  # This does nothing to a batch that has its outcome.
         del self._task  # Its cancel has a traceback that leads back here.
 
     async def _run(self, item: Any, ticket: Part | BatchTicket) -> None:

@@ -22,6 +22,7 @@ from asyncpipe.core.scope import Signal, cancellable
 from asyncpipe.core.stopping import Stop
 from asyncpipe.core.threads import raisable
 from asyncpipe.elements.reuse import Guard
+from asyncpipe.elements.snapshots import snapshot
 from asyncpipe.lanes.opening import is_in_memory, not_a_lane
 from asyncpipe.serving.tickets import ServedTicket
 
@@ -163,9 +164,11 @@ async def _from_memory(values: list[Any], variables: contextvars.Context) -> Out
 
 def _protected(guard: Guard, box: list[Any]) -> Any:
     """What is in the box, with copies of the parts that its maker can still change."""
-    box[0] = guard.after_call(box, None)
+    with_own_arrays, original = guard.after_call(box, None), box[0]
     guard.settle(box, "copy")
-    return box.pop()
+    if box[0] is original:
+        return with_own_arrays
+    return box[0] if with_own_arrays is original else snapshot(with_own_arrays, {})
 
 
 def _around_lanes(context: Context, device: Any) -> Around:

@@ -1,17 +1,18 @@
 """The requests that wait for a batch, and how many batches may be on their way to `unbatch`."""
 
+import dataclasses
 from collections import Counter, deque
-from typing import NamedTuple
 
 from asyncpipe.core.meter import Meter
 from asyncpipe.serving.backlog import Backlog, Entry
 
 
-class Failed(NamedTuple):
+@dataclasses.dataclass
+class Failed:
     """The batch that a smaller one was part of."""
 
     size: int
-    is_logged: bool
+    logs_left: int  # For its bad inputs. If the model is down, every input seems to be one.
 
 
 class Line(Backlog):

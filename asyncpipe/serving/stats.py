@@ -34,7 +34,7 @@ class ServiceStats:
     """Counts and histograms are totals, which only grow. Times are in seconds."""
 
     pending: int  # Inputs that were accepted and are not yet answered.
-    queue_depth: int  # Of those, the ones that wait for a stage or a batch to take them.
+    queue_depth: int  # Inputs, and outputs of a flat_map, that wait for a stage or a batch.
     served: int
     failed: int
     timed_out: int

@@ -14,6 +14,7 @@ from typing import Any, Final
 
 from asyncpipe.calls.tickets import Skipped
 from asyncpipe.core.scope import Signal
+from asyncpipe.serving.skipping import was_skipped
 from asyncpipe.serving.tickets import ServedTicket, Terms, for_caller
 
 _BYTES_AHEAD = 8 << 20
@@ -91,8 +92,8 @@ class Part(ServedTicket):
         self.deliver(NOTHING)
 
     def fail(self, error: BaseException) -> None:
-        is_output = self is not self._reader.root
-        if not (self.abandoned or (is_output and type(error) is Skipped)):
+        is_left_out = type(error) is Skipped or was_skipped(error)
+        if not self.abandoned and (self is self._reader.root or not is_left_out):
             self.error = for_caller(error)
         self.finish()
 

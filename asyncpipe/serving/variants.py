@@ -3,13 +3,16 @@
 import dataclasses
 from collections import Counter
 
+from asyncpipe.calls.node import Calling
 from asyncpipe.core.errors import ArgumentError
 from asyncpipe.core.node import Node
 from asyncpipe.serving.backlog import Backlog
 from asyncpipe.serving.batching import ServedBatch
 from asyncpipe.serving.flat_map import ServedFlatMap
 from asyncpipe.serving.requests import Requests, ServedRequests
+from asyncpipe.serving.skipping import Skipping
 from asyncpipe.serving.unbatch import ServedUnbatch
+from asyncpipe.serving.waiting import Waiting
 from asyncpipe.stages.batch import Batch
 from asyncpipe.stages.flat_map import FlatMap
 from asyncpipe.stages.prefetch import Prefetch
@@ -65,7 +68,18 @@ def for_service(node: Node) -> Node:
         return ServedFlatMap(node)
     if isinstance(node, Prefetch):
         return node.source  # Requests that waited here could no longer join a batch.
+    if isinstance(node, Calling) and _gives_requests_at_once(node.source):
+        node.inputs = (Waiting(node.source),)
     return ServedUnbatch(node.source) if isinstance(node, Unbatch) else node
+
+
+def _gives_requests_at_once(node: Node) -> bool:
+    """Whether its elements are no batches, and come from no backlog."""
+    stages = list(node.walk())
+    batches = sum(
+        isinstance(each, ServedBatch) - isinstance(each, ServedUnbatch) for each in stages
+    )
+    return not (batches or isinstance(node, ServedRequests | ServedFlatMap))
 
 
 def connect(root: Node) -> None:
@@ -73,6 +87,9 @@ def connect(root: Node) -> None:
     open_batches: list[ServedBatch] = []
     flat_maps: list[ServedFlatMap] = []
     for node in root.walk():
+        # A step of a batched stream is not skipped, since all its callers would lose an output.
+        if flat_maps and not any(batch.line.streams for batch in open_batches):
+            _skip_outputs(node)
         if isinstance(node, ServedBatch):
             open_batches.append(node)
             for flat_map in flat_maps:  # The outputs of one stream should be able to fill a batch.
@@ -86,12 +103,24 @@ def connect(root: Node) -> None:
                 node.line.streams = True
 
 
+def _skip_outputs(node: Node) -> None:
+    if isinstance(node, ServedFlatMap) and node.on_error != "raise":
+        node.on_error = Skipping(node.on_error, node.name)
+    elif node.calls is not None and node.calls.on_error != "raise":
+        on_error = Skipping(node.calls.on_error, node.name)
+        node.calls = dataclasses.replace(node.calls, on_error=on_error)
+
+
 def backlogs_of(root: Node, batch_sizes: Counter[int]) -> list[Backlog]:
     """Where requests wait, from the first stage on. The batches count into `batch_sizes`."""
     backlogs: list[Backlog] = []
     for node in root.walk():
         if isinstance(node, ServedRequests):
             backlogs.append(node.inbox)
+        elif isinstance(node, Waiting):
+            backlogs.append(node.backlog)
+        elif isinstance(node, ServedFlatMap):
+            backlogs.append(node.outputs)
         elif isinstance(node, ServedBatch):
             node.line.sizes = batch_sizes
             backlogs.append(node.line)

@@ -80,9 +80,9 @@ def serve_row(name, about, callers, *, staggered=False, **options):
     return row
 
 
-_LOADED = {"size": 16_384, "step": BATCH, "targets": [of_limit(0.9), times_best()]}
+_LOADED = {"size": 16_384, "step": BATCH, "targets": [of_limit(0.98), times_best()]}
 in_step = serve_row("serve-step", "64 callers in step", 64, **_LOADED)
 staggered = serve_row("serve-staggered", "64 staggered callers", 64, staggered=True, **_LOADED)
 lone = serve_row(
-    "serve-one", "one caller", 1, size=300, measure=measure.latency, targets=[over_limit(0.3)]
+    "serve-one", "one caller", 1, size=300, measure=measure.latency, targets=[over_limit(0.25)]
 )

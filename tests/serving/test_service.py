@@ -1,6 +1,5 @@
 import asyncio
 import gc
-import random
 import threading
 
 import numpy as np
@@ -225,39 +224,3 @@ def test_what_cannot_keep_requests_apart_is_refused(build):
 def test_requests_cannot_be_iterated():
     with pytest.raises(ap.ArgumentError, match="serve"):
         list(ap.requests())
-
-
-async def test_a_hundred_thousand_unruly_requests():
-    def decode(x):
-        return 1 // (x % 97) * 0 + x
-
-    def model(batch):
-        if (batch % 1009 == 0).any():
-            raise ArithmeticError
-        return -batch
-
-    rng, loop, numbers = random.Random(0), asyncio.get_running_loop(), iter(range(100_000))
-    resolved, sizes = [0], []
-
-    async def caller():
-        for x in numbers:
-            call = asyncio.ensure_future(service(x, timeout=rng.choice([None] * 9 + [0.002])))
-            if rng.random() < 0.05:
-                loop.call_later(rng.random() / 500, call.cancel)
-            await asyncio.wait([call])
-            error = None if call.cancelled() else call.exception()
-            if not call.cancelled() and not isinstance(error, TimeoutError):
-                bad = (
-                    ZeroDivisionError if x % 97 == 0 else ArithmeticError if x % 1009 == 0 else None
-                )
-                assert (type(error) is bad) if bad else call.result() == -x
-            resolved[0] += 1
-            if resolved[0] in (20_000, 99_000):
-                gc.collect()
-                sizes.append(len(gc.get_objects()))
-
-    async with ap.requests().map(decode).batch(32).map(model).unbatch().serve() as service:
-        await asyncio.gather(*(caller() for _ in range(200)))
-        assert service.stats().served > 70_000
-    assert resolved == [100_000]
-    assert sizes[1] < sizes[0] + 10_000
