@@ -15,11 +15,11 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from typing import Any, Generic, Literal, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeGuard, TypeVar, Unpack, overload
 
 from numpy.typing import ArrayLike
 
-from asyncpipe.calls.options import CallOptions, Calls
+from asyncpipe.calls.options import CallOptions, Calls, MapOptions
 from asyncpipe.core import checks
 from asyncpipe.core.checks import AUTOTUNE, Autotune
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
@@ -57,9 +57,14 @@ from asyncpipe.stages.window import Window
 from asyncpipe.storage.config import File, Storage
 from asyncpipe.tuning.controller import Tuning
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
+V = TypeVar("V")
 Lane = Iterable[U] | AsyncIterable[U]
+LaneMaker = Callable[[V], Lane[U] | Awaitable[Lane[U]]]
 Later = Coroutine[Any, Any, U]
 AnyFn = Callable[..., Any]
 ByField = Mapping[Any, Any] | tuple[Any, ...]  # An option that mirrors the element.
@@ -73,16 +78,19 @@ _TUNED_CYCLE_LENGTH = 8  # Fixed, because the order must not depend on the machi
 
 
 class Pipeline(Plan, Generic[T]):
-    """A description of work. Each method gives a new one, and nothing runs until it is iterated."""
+    """A description of work. Each method gives a new one, and nothing runs until it is iterated.
+
+    Every method raises `ArgumentError` or `ArgumentTypeError` at once for a bad argument. Errors
+    about an element come while iterating, with `for` or `async for`.
+
+        for batch in ap.range(10).map(abs).batch(4):
+            print(batch)
+    """
 
     __slots__ = ()
 
     @overload
-    def map(self, fn: Callable[[T], Later[U]], **options: Unpack[CallOptions]) -> Pipeline[U]: ...
-    @overload
-    def map(self, fn: Callable[[T], U], **options: Unpack[CallOptions]) -> Pipeline[U]: ...
-    @overload
-    def map(self, fn: AnyFn, *, unpack: bool, **options: Unpack[CallOptions]) -> Pipeline[Any]: ...
+    def map(self, fn: AnyFn, *, unpack: bool, **options: Unpack[MapOptions]) -> Pipeline[Any]: ...
     @overload
     def map(
         self,
@@ -90,16 +98,29 @@ class Pipeline(Plan, Generic[T]):
         *,
         input_col: Columns,
         output_col: Column = None,
-        **options: Unpack[CallOptions],
+        **options: Unpack[MapOptions],
     ) -> Pipeline[Any]: ...
+    # A keyword cannot be named twice, so the overloads for batch_size leave the others untyped.
+    @overload
     def map(
+        self, fn: Callable[[list[T]], Later[Iterable[U]]], *, batch_size: int, **options: Any
+    ) -> Pipeline[U]: ...
+    @overload
+    def map(
+        self, fn: Callable[[list[T]], Iterable[U]], *, batch_size: int, **options: Any
+    ) -> Pipeline[U]: ...
+    @overload
+    def map(self, fn: Callable[[T], Later[U]], **options: Unpack[MapOptions]) -> Pipeline[U]: ...
+    @overload
+    def map(self, fn: Callable[[T], U], **options: Unpack[MapOptions]) -> Pipeline[U]: ...
+    def map(  # type: ignore[misc]
         self,
         fn: AnyFn,
         *,
         unpack: bool = False,
         input_col: Columns = None,
         output_col: Column = None,
-        **options: Unpack[CallOptions],
+        **options: Unpack[MapOptions],
     ) -> Pipeline[Any]:
         """Apply `fn`, plain or async, to each element.
 
@@ -109,10 +130,16 @@ class Pipeline(Plan, Generic[T]):
         - `concurrency`: the most calls at once; AUTOTUNE by default with a pool.
         - `ordered=False` gives results as they finish.
         - `buffer_size`: the most elements started but not yet delivered.
+        - `batch_size`: `fn` takes a list of up to this many elements, and returns as many results.
+        - `seed`: with `executor="process"`, the global generators of `random`, NumPy and PyTorch
+          are seeded for each element, so that existing transforms repeat.
         - `unpack` passes a tuple as arguments; `input_col` and `output_col` pick and place parts.
         - `retries`, `retry_on`, `timeout` (each attempt) and `rate` (calls a second).
         - `on_error`: "raise", "skip" or a function `(error, element)`.
         - `name` labels the stage in errors and reports.
+
+        An error of `fn` is raised after the results before it, with a note that names the element's
+        position. `WorkerError` means that a process died, or that something could not be pickled.
 
             urls.map(download, concurrency=64, retries=3).map(decode, executor="thread")
         """
@@ -159,26 +186,64 @@ class Pipeline(Plan, Generic[T]):
     ) -> Pipeline[Any]:
         """Like `map`, but calls `fn(element, rng)` with a NumPy generator of that element's own.
 
-        images.random_map(lambda x, rng: x[:, ::-1] if rng.random() < 0.5 else x, seed=0)
+        The generator depends only on `seed`, the epoch and the element's position, so results
+        repeat on any executor and after a resume. Unlike the `seed` of `map`, this one leaves the
+        global generators alone. The other options and the errors are those of `map`, which alone
+        has `batch_size`.
+
+            images.random_map(lambda x, rng: x[:, ::-1] if rng.random() < 0.5 else x, seed=0)
         """
         call = _call(fn, 2, unpack=unpack, input_col=input_col, output_col=output_col)
         return Pipeline(RandomMap(self._node, call, Calls.checked(options), checks.seed(seed)))
 
+    @overload
+    def filter(self, fn: AnyFn, *, unpack: bool, **options: Unpack[CallOptions]) -> Pipeline[T]: ...
+    @overload
     def filter(
+        self, fn: AnyFn, *, input_col: Columns, **options: Unpack[CallOptions]
+    ) -> Pipeline[T]: ...
+    @overload
+    def filter(
+        self, fn: Callable[[list[T]], object], *, batch_size: int, **options: Any
+    ) -> Pipeline[T]: ...
+    @overload
+    def filter(
+        self, fn: Callable[[T], TypeGuard[U]], **options: Unpack[CallOptions]
+    ) -> Pipeline[U]: ...
+    @overload
+    def filter(
+        self, fn: Callable[[T], TypeIs[U]], **options: Unpack[CallOptions]
+    ) -> Pipeline[U]: ...
+    @overload
+    def filter(self, fn: Callable[[T], object], **options: Unpack[CallOptions]) -> Pipeline[T]: ...
+    def filter(  # type: ignore[misc]
         self,
         fn: AnyFn,
         *,
         unpack: bool = False,
         input_col: Columns = None,
         **options: Unpack[CallOptions],
-    ) -> Pipeline[T]:
-        """Keep the elements for which `fn` is true. Takes `map`'s options.
+    ) -> Pipeline[Any]:
+        """Keep the elements for which `fn`, plain or async, is true.
 
-        rows.filter(lambda row: row["language"] == "en")
+        The options and errors are those of `map`, without `output_col` and `seed`. With
+        `batch_size`, `fn` takes a list and returns a truth value for each of its elements.
+
+            rows.filter(lambda row: row["language"] == "en")
         """
         call = _call(fn, unpack=unpack, input_col=input_col, replace=False)
         return Pipeline(Filter(self._node, call, Calls.checked(options)))
 
+    @overload
+    def flat_map(self, fn: LaneMaker[T, U], *, on_error: OnError = "raise") -> Pipeline[U]: ...
+    @overload
+    def flat_map(
+        self,
+        fn: Callable[..., Lane[U] | Awaitable[Lane[U]]],
+        *,
+        unpack: bool,
+        on_error: OnError = "raise",
+    ) -> Pipeline[U]: ...
     def flat_map(
         self,
         fn: Callable[..., Lane[U] | Awaitable[Lane[U]]],
@@ -186,12 +251,44 @@ class Pipeline(Plan, Generic[T]):
         unpack: bool = False,
         on_error: OnError = "raise",
     ) -> Pipeline[U]:
-        """The elements of what `fn` returns for each one: a Pipeline or an iterable, sync or async.
+        """Give the elements of each element's lane, one lane after another.
 
-        lines.flat_map(str.split)
+        - `fn`, plain or async, returns the lane: a Pipeline, an iterable or an async iterable.
+        - `unpack` passes a tuple as arguments.
+        - `on_error`: "raise", "skip" or a function `(error, element)`. A lane that fails, or whose
+          call of `fn` does, then loses only its own rest.
+
+        Raises `ElementError` if `fn` returns anything else.
+
+            lines.flat_map(str.split)
         """
         return Pipeline(FlatMap(self._node, _call(fn, unpack=unpack), checks.on_error(on_error)))
 
+    @overload
+    def interleave(
+        self,
+        fn: LaneMaker[T, U],
+        cycle_length: int | Autotune = 4,
+        block_length: int = 1,
+        *,
+        concurrency: int | Autotune = AUTOTUNE,
+        ordered: bool = True,
+        executor: Literal["process"] | None = None,
+        on_error: OnError = "raise",
+    ) -> Pipeline[U]: ...
+    @overload
+    def interleave(
+        self,
+        fn: Callable[..., Lane[U] | Awaitable[Lane[U]]],
+        cycle_length: int | Autotune = 4,
+        block_length: int = 1,
+        *,
+        concurrency: int | Autotune = AUTOTUNE,
+        ordered: bool = True,
+        executor: Literal["process"] | None = None,
+        unpack: bool,
+        on_error: OnError = "raise",
+    ) -> Pipeline[U]: ...
     def interleave(
         self,
         fn: Callable[..., Lane[U] | Awaitable[Lane[U]]],
@@ -206,10 +303,15 @@ class Pipeline(Plan, Generic[T]):
     ) -> Pipeline[U]:
         """Like `flat_map`, but take `block_length` elements in turn from `cycle_length` lanes.
 
-        Up to `concurrency` lanes are read at once, which does not change the order. With
-        `executor="process"` each lane runs, whole, in a worker process.
+        - `concurrency`: the most lanes that are read at once, which does not change the order.
+        - `ordered=False` takes from whichever lane is ready.
+        - `executor="process"` runs each lane, whole, in a worker process.
+        - `unpack` and `on_error` are as for `flat_map`.
 
-            shards.interleave(ap.read_webdataset, cycle_length=8)
+        Raises `ElementError` if `fn` returns no lane, and `WorkerError` if a lane keeps killing its
+        process or cannot be pickled.
+
+            shards.interleave(ap.read_webdataset, cycle_length=8, on_error="skip")
         """
         how = Interleaving(
             Tuning(),
@@ -230,9 +332,12 @@ class Pipeline(Plan, Generic[T]):
         output_col: Column = None,
         **options: Unpack[CallOptions],
     ) -> Pipeline[Any]:
-        """Replace each path or URL by its bytes, many at once. Takes `map`'s options.
+        """Replace each path or URL by its bytes, many at once.
 
-        rows.fetch(input_col="url", output_col="jpg", on_error="skip")
+        `storage` holds credentials, retries and a cache. The other options are those of `map`, with
+        `concurrency` at AUTOTUNE by default. Raises `StorageError` for a file that cannot be read.
+
+            rows.fetch(input_col="url", output_col="jpg", on_error="skip")
         """
         if options.get("concurrency") is None:
             options["concurrency"] = AUTOTUNE
@@ -249,11 +354,13 @@ class Pipeline(Plan, Generic[T]):
     ) -> Pipeline[T]:
         """Permute an indexed source in full or, given `buffer_size`, shuffle through a buffer.
 
-        Each epoch has another order unless `reshuffle` is False. Files with an index are shuffled
-        by blocks, and then within windows of blocks:
+        The same `seed` gives the same orders. Each epoch has another one unless `reshuffle` is
+        False. Files with an index are shuffled by blocks, and then within windows of blocks:
 
         - `window_bytes` is about how much of the files one rank holds, by default 256 MiB.
         - `virtual_ranks` makes the order the same on any number of ranks that divides it.
+
+        Raises `ArgumentError` if there is no `buffer_size` and the input is not indexed.
 
             ap.range(len(dataset)).shuffle(seed=0).map(dataset.__getitem__)
         """
@@ -265,11 +372,44 @@ class Pipeline(Plan, Generic[T]):
     def sample(self, weights: ArrayLike, count: int, *, seed: int | None = None) -> Pipeline[T]:
         """Draw `count` elements of an indexed source with replacement, each by its own weight.
 
-        ap.from_arrays((x, y)).sample(1 / np.bincount(y)[y], len(y), seed=0)  # even classes
+        The same `seed` gives the same draws. Raises `ArgumentError` if the input is not indexed, or
+        if `weights` does not have one number from 0 up for each element.
+
+            ap.from_arrays((x, y)).sample(1 / np.bincount(y)[y], len(y), seed=0)  # even classes
         """
         count = checks.integer("count", count, 0)
         return Pipeline(Sample(self._node, weights, count, checks.seed(seed)))
 
+    @overload
+    def batch(
+        self,
+        size: int,
+        *,
+        key: Callable[[T], Hashable] | None = None,
+        drop_remainder: bool = False,
+        collate: Callable[[list[T]], Later[U]],
+        timeout: float | None = None,
+    ) -> Pipeline[U]: ...
+    @overload
+    def batch(
+        self,
+        size: int,
+        *,
+        key: Callable[[T], Hashable] | None = None,
+        drop_remainder: bool = False,
+        collate: Callable[[list[T]], U],
+        timeout: float | None = None,
+    ) -> Pipeline[U]: ...
+    @overload
+    def batch(
+        self,
+        size: int,
+        *,
+        key: Callable[[T], Hashable] | None = None,
+        drop_remainder: bool = False,
+        collate: ByField | None = None,
+        timeout: float | None = None,
+    ) -> Pipeline[Any]: ...
     def batch(
         self,
         size: int,
@@ -279,10 +419,16 @@ class Pipeline(Plan, Generic[T]):
         collate: Collate[T] = None,
         timeout: float | None = None,
     ) -> Pipeline[Any]:
-        """Stack `size` elements into arrays, keeping their structure; `collate=list` gives lists.
+        """Stack `size` elements into arrays, keeping their structure.
 
-        With `key`, only elements with equal keys share a batch. `timeout` is the longest that an
-        element waits for company; 0 takes what is ready.
+        - `key`: only elements for which this function gives equal values share a batch.
+        - `drop_remainder` leaves out the batches that are not full at the end.
+        - `collate` makes a batch of a list of elements; `list` gives plain lists. A dict such as
+          `{"boxes": list}` has a function for some keys, and the others are stacked.
+        - `timeout` is the longest that an element waits for company; 0 takes what is ready.
+
+        Raises `ElementError` if the elements differ in their fields or shapes, if stacking would
+        change a value, or if a key is not hashable.
 
             ap.range(5).batch(2)  # array([0, 1]), array([2, 3]), array([4])
         """
@@ -306,11 +452,20 @@ class Pipeline(Plan, Generic[T]):
         drop_remainder: bool = False,
         timeout: float | None = None,
     ) -> Pipeline[Any]:
-        """Like `batch`, padding each array to the longest in its batch or to `shapes`.
+        """Like `batch`, padding each array with `pad_value` to the longest in its batch.
 
-        `shapes` and `pad_value` may mirror the element. `lengths=True` gives `(batch, lengths)`.
+        - `shapes` pads to a fixed size, or to a shape in which None means the longest.
+        - `multiple_of` rounds the padded length up, or has an entry for each axis.
+        - `axis` is the one along which an array's length lies, for `lengths` and for a single
+          number in `shapes` or `multiple_of`.
+        - `side` is where the padding goes, "right" or "left".
+        - `lengths=True` gives `(batch, lengths)`.
+        - `collate` is a dict with a function for each key that is not to be padded.
 
-            samples.padded_batch(32, pad_value={"labels": -100})
+        `shapes`, `pad_value`, `multiple_of` and `axis` are one value, or mirror the element. Raises
+        `ElementError` if an array exceeds its shape, or if its dtype cannot hold `pad_value`.
+
+            samples.padded_batch(32, pad_value={"labels": -100}, multiple_of=8)
         """
         size = checks.integer("size", size)
         if callable(collate):
@@ -320,6 +475,45 @@ class Pipeline(Plan, Generic[T]):
         node = batching.by_size("padded_batch", self._node, size, drop_remainder, pad, timeout)
         return Pipeline(node)
 
+    @overload
+    def bucket_by_length(
+        self,
+        length_fn: Callable[[T], float],
+        boundaries: Sequence[float],
+        batch_sizes: Sequence[int],
+        *,
+        drop_remainder: bool = False,
+        collate: Callable[[list[T]], Later[U]],
+        timeout: float | None = None,
+    ) -> Pipeline[U]: ...
+    @overload
+    def bucket_by_length(
+        self,
+        length_fn: Callable[[T], float],
+        boundaries: Sequence[float],
+        batch_sizes: Sequence[int],
+        *,
+        drop_remainder: bool = False,
+        collate: Callable[[list[T]], U],
+        timeout: float | None = None,
+    ) -> Pipeline[U]: ...
+    @overload
+    def bucket_by_length(
+        self,
+        length_fn: Callable[[T], float],
+        boundaries: Sequence[float],
+        batch_sizes: Sequence[int],
+        *,
+        drop_remainder: bool = False,
+        shapes: Any = None,
+        pad_value: Any = 0,
+        side: Side = "right",
+        lengths: bool = False,
+        multiple_of: Any = None,
+        axis: Any = 0,
+        collate: ByField | None = None,
+        timeout: float | None = None,
+    ) -> Pipeline[Any]: ...
     def bucket_by_length(
         self,
         length_fn: Callable[[T], float],
@@ -336,9 +530,16 @@ class Pipeline(Plan, Generic[T]):
         collate: Collate[T] = None,
         timeout: float | None = None,
     ) -> Pipeline[Any]:
-        """Padded batches of elements of like length. A length at a boundary goes above it.
+        """Padded batches of elements of like length.
 
-        tokens.bucket_by_length(len, [64, 256], [128, 32, 8])
+        - `length_fn` gives an element's length, which may be fractional, as seconds are.
+        - `boundaries` part the buckets. A length at a boundary goes above it.
+        - `batch_sizes` has a size for each bucket, and so one more entry than `boundaries`.
+
+        The other options and errors are those of `padded_batch`. A function as `collate` replaces
+        the padding. Raises `ElementError` for a length that is not a number from 0 up.
+
+            tokens.bucket_by_length(len, [64, 256], [128, 32, 8])
         """
         edges = checks.ascending("boundaries", boundaries)
         sizes = checks.integers("batch_sizes", batch_sizes)
@@ -353,6 +554,39 @@ class Pipeline(Plan, Generic[T]):
             )
         )
 
+    @overload
+    def batch_by_cost(
+        self,
+        cost_fn: Callable[[T], float],
+        budget: float,
+        *,
+        collate: Callable[[list[T]], Later[U]],
+        timeout: float | None = None,
+    ) -> Pipeline[U]: ...
+    @overload
+    def batch_by_cost(
+        self,
+        cost_fn: Callable[[T], float],
+        budget: float,
+        *,
+        collate: Callable[[list[T]], U],
+        timeout: float | None = None,
+    ) -> Pipeline[U]: ...
+    @overload
+    def batch_by_cost(
+        self,
+        cost_fn: Callable[[T], float],
+        budget: float,
+        *,
+        shapes: Any = None,
+        pad_value: Any = 0,
+        side: Side = "right",
+        lengths: bool = False,
+        multiple_of: Any = None,
+        axis: Any = 0,
+        collate: ByField | None = None,
+        timeout: float | None = None,
+    ) -> Pipeline[Any]: ...
     def batch_by_cost(
         self,
         cost_fn: Callable[[T], float],
@@ -367,9 +601,14 @@ class Pipeline(Plan, Generic[T]):
         collate: Collate[T] = None,
         timeout: float | None = None,
     ) -> Pipeline[Any]:
-        """Padded batches of consecutive elements whose costs add up to at most `budget`.
+        """Padded batches of as many consecutive elements as fit in `budget`.
 
-        tokens.batch_by_cost(len, 8192)
+        A batch costs its count times the largest `cost_fn(element)`, where an integer cost is
+        rounded up to `multiple_of`. A function as `collate` replaces the padding, and a batch then
+        costs the sum of its elements. The other options and errors are those of `padded_batch`.
+        Raises `ElementError` for an element that alone costs more than `budget`.
+
+            tokens.batch_by_cost(len, 8192)
         """
         padding = Padding.checked(shapes, pad_value, side, lengths, multiple_of, axis)
         cost_fn, budget = _of_element("cost_fn", cost_fn), checks.number("budget", budget)
@@ -385,11 +624,22 @@ class Pipeline(Plan, Generic[T]):
         pad_value: float | Mapping[Any, Any] = 0,
         drop_remainder: bool = False,
     ) -> Pipeline[dict[str, Any]]:
-        """Join token sequences, each followed by `eos`, and cut them into rows of `length`.
+        """Put token sequences, or dicts of equally long sequences, into rows of `length`.
 
-        A row has `tokens`, `segment_ids` (from 1; 0 is padding) and `positions` within a segment.
+        A row has `tokens` or the dicts' keys, `segment_ids` (from 1; 0 is padding) and `positions`
+        within a segment.
+
+        - `split=True` joins the sequences and cuts wherever a row ends. `split=False` keeps each
+          whole, and fills gaps from among the next `lookahead` examples.
+        - `eos` is added after each sequence. For dicts, it has a value for every key.
+        - `pad_value` fills the rest of a row. It may be a dict, in which a missing key means 0.
+        - `drop_remainder` leaves out a last row that is not full. It needs `split=True`.
+
+        Raises `ElementError` for an element of another kind, and with `split=False` for one that is
+        longer than a row.
 
             documents.map(tokenize).pack(2048, eos=0).batch(8)
+            chats.map(tokenize).pack(2048, split=False, pad_value={"labels": -100}).batch(8)
         """
         length, lookahead = checks.integer("length", length), checks.integer("lookahead", lookahead)
         drop, fillers = (
@@ -409,7 +659,10 @@ class Pipeline(Plan, Generic[T]):
     ) -> Pipeline[list[T]]:
         """Lists of `size` elements, `stride` apart, that start every `shift` (by default `size`).
 
-        ap.range(4).window(3, 1, drop_remainder=True)  # [0, 1, 2], [1, 2, 3]
+        `drop_remainder` leaves out the short windows at the end, at which `batch` would raise
+        `ElementError`. A batch of windows of dicts is a dict with an array for each key.
+
+            ap.range(4).window(3, 1, drop_remainder=True)  # [0, 1, 2], [1, 2, 3]
         """
         size, stride = checks.integer("size", size), checks.integer("stride", stride)
         shift = size if shift is None else checks.integer("shift", shift)
@@ -417,27 +670,57 @@ class Pipeline(Plan, Generic[T]):
         return Pipeline(Window(self._node, size, shift, stride, drop))
 
     def unbatch(self) -> Pipeline[Any]:
-        """The elements of each batch."""
+        """The elements of each batch, which is a list, an array, or a structure of these.
+
+        Raises `ElementError` if the parts of a batch differ in length, or if one has none.
+
+            ap.from_iterable([{"x": [1, 2]}]).unbatch()  # {"x": 1}, {"x": 2}
+        """
         return Pipeline(Unbatch(self._node))
 
     def enumerate(self, start: int = 0) -> Pipeline[tuple[int, T]]:
-        """Pairs of a number and an element."""
+        """Pairs of a number and an element.
+
+        The numbers begin at `start`, and go on after a resume.
+
+            ap.from_iterable("ab").enumerate(1)  # (1, "a"), (2, "b")
+        """
         return Pipeline(Enumerate(self._node, checks.integer("start", start, None)))
 
     def take(self, n: int) -> Pipeline[T]:
-        """The first `n` elements."""
+        """The first `n` elements, or all of them if there are fewer.
+
+        Raises `ArgumentError` if `n` is negative.
+
+            ap.range(9).take(2)  # 0, 1
+        """
         return Pipeline(Take(self._node, checks.integer("n", n, 0)))
 
     def skip(self, n: int) -> Pipeline[T]:
-        """All but the first `n` elements."""
+        """All but the first `n` elements.
+
+        Those of an indexed source are not even read. Raises `ArgumentError` if `n` is negative.
+
+            ap.range(4).skip(2)  # 2, 3
+        """
         return Pipeline(Skip(self._node, checks.integer("n", n, 0)))
 
     def take_while(self, fn: Callable[[T], Any]) -> Pipeline[T]:
-        """The elements before the first for which `fn` is false."""
+        """The elements before the first for which `fn` is false.
+
+        `fn` is plain or async, and its errors are raised as those of `map` are.
+
+            ap.range(9).take_while(lambda x: x * x < 4)  # 0, 1
+        """
         return Pipeline(TakeWhile(self._node, _of_element("fn", fn)))
 
     def repeat(self, count: int | None = None) -> Pipeline[T]:
-        """`count` passes, or passes without end. Each is shuffled anew."""
+        """`count` passes, or passes without end. Each is shuffled anew.
+
+        Raises `ArgumentError` for a live source, which has no second pass.
+
+            ap.range(2).repeat(2)  # 0, 1, 0, 1
+        """
         if count is not None:
             count = checks.integer("count (leave it out to repeat forever)", count, 0)
         return Pipeline(Repeat(self._node, count))
@@ -445,9 +728,12 @@ class Pipeline(Plan, Generic[T]):
     def shard(
         self, num_shards: int, index: int, *, remainder: Literal["keep", "drop", "pad"] = "keep"
     ) -> Pipeline[T]:
-        """Every `num_shards`-th element from `index` on. "drop" and "pad" give ranks equal counts.
+        """Every `num_shards`-th element from `index` on.
 
-        files.shuffle(seed=0).shard(world_size, rank).iterate(epoch=epoch)
+        `remainder` is "keep", or else "drop" or "pad", which give all ranks equal counts. Raises
+        `ArgumentError` if ranks could see different orders, as after a shuffle with no seed.
+
+            files.shuffle(seed=0).shard(world_size, rank).iterate(epoch=epoch)
         """
         num_shards, index = (
             checks.integer("num_shards", num_shards),
@@ -465,6 +751,8 @@ class Pipeline(Plan, Generic[T]):
         """Keep the first complete pass, in memory or in the folder `path`, and serve later ones.
 
         On disk it is rebuilt when the files, stages or functions before it, or `key`, change.
+        Without a `key`, it raises `ArgumentError` for anything whose changes it could not see, such
+        as a connection.
 
             samples.map(decode).cache().shuffle(10_000).random_map(augment)
         """
@@ -487,6 +775,10 @@ class Pipeline(Plan, Generic[T]):
           GIL. The output and the checkpoints stay the same.
         - `concurrency`: over an indexed source, this many workers each make whole batches.
         - `device` is None or "cpu", "cuda", "cuda:1", or "auto" for a GPU if there is one.
+        - `framework` is the library of the arrays on a GPU, "cupy" or "torch".
+
+        Raises `ArgumentError` for a stage that cannot move to a worker or be shared by several, and
+        `DeviceError` if the GPU cannot be used.
 
             samples.batch(256).prefetch(executor="process", device="cuda", framework="torch")
         """
@@ -535,6 +827,10 @@ class Pipeline(Plan, Generic[T]):
         `device` and `framework` are as for `prefetch`, and apply to the other columns too. An
         image that `on_error` skips takes its row out of every column.
 
+        `layout` and `dtype` are the array's, and `seed` fixes the random choices. `input_col`,
+        `output_col` and `concurrency` are as for `map`. An image that is damaged, or has more than
+        `max_pixels`, raises `FormatError`.
+
             samples.batch(256).decode_images((224, 224), input_col="jpg", crop="random", flip=True)
         """
         from asyncpipe.stages import decode_images  # Late, to keep `import asyncpipe` quick.
@@ -551,23 +847,35 @@ class Pipeline(Plan, Generic[T]):
     def apply(self, fn: Callable[[AsyncIterator[T]], AsyncIterable[U]]) -> Pipeline[U]:
         """A stage of your own: an async generator function over the elements, run on the loop.
 
-        async def twice(elements):
-            async for x in elements:
-                yield x
-                yield x
+        Raises `ArgumentTypeError` if `fn` is another kind of function.
+
+            async def twice(elements):
+                async for x in elements:
+                    yield x
+                    yield x
+
+            ap.range(2).apply(twice)  # 0, 0, 1, 1
         """
         return Pipeline(Apply(self._node, checks.function("fn", fn)))
 
     def progress(self, **tqdm_options: Any) -> Pipeline[T]:
-        """Show a tqdm bar for the elements that pass."""
+        """Show a tqdm bar for the elements that pass.
+
+        `tqdm_options` go to tqdm, which also raises the errors for them.
+
+            rows.progress(desc="loading").batch(32)
+        """
         return Pipeline(Progress(self._node, tqdm_options))
 
     def serve(self, *, max_pending: int = 1024) -> Service[T]:
         """Turn a pipeline that starts with `requests()` into something that handlers can await.
 
-        service = ap.requests().batch(32).map(model).unbatch().serve()
-        async with service:
-            result = await service(x, timeout=1.0)
+        A call raises `Overloaded` while the service holds `max_pending` requests. Raises
+        `ArgumentError` for a stage that cannot give each caller their own result.
+
+            service = ap.requests().batch(32).map(model).unbatch().serve()
+            async with service:
+                result = await service(x, timeout=1.0)
         """
         return Service(self._node, checks.integer("max_pending", max_pending))
 
@@ -585,9 +893,16 @@ class Pipeline(Plan, Generic[T]):
     ) -> list[File]:
         """Run the pipeline into parts in `folder`, each row exactly once, and return their files.
 
-        After a kill, the same call goes on from the last committed part. A part ends at `max_rows`,
-        at `max_bytes`, or `max_seconds` after its first row. `progress` shows a bar, by default on
-        a terminal.
+        After a kill, the same call goes on from the last committed part.
+
+        - `format` is "jsonl", "parquet", "webdataset", "tfrecord" or "arrays". The reader of that
+          name reads the folder back.
+        - `compression` names the codec, and `storage` holds the credentials for a URL.
+        - A part ends at `max_rows`, at `max_bytes`, or `max_seconds` after its first row.
+        - `progress` shows a bar, by default on a terminal.
+
+        Raises `ElementError` for a row that the format cannot hold, and `StorageError` if a part
+        cannot be written.
 
             rows.map(embed, concurrency=32).write("s3://bucket/embeddings", "parquet")
         """
@@ -611,7 +926,12 @@ class Pipeline(Plan, Generic[T]):
         storage: Storage | None = None,
         progress: bool | None = None,
     ) -> list[File]:
-        """The async form of `write`."""
+        """The async form of `write`, with the same arguments and errors.
+
+        It runs the stages on your event loop.
+
+            files = await rows.map(embed, concurrency=32).awrite("embeddings", "parquet")
+        """
         from asyncpipe.writing.job import Writing  # Late, to keep `import asyncpipe` quick.
 
         job = Writing(
@@ -629,7 +949,8 @@ class Pipeline(Plan, Generic[T]):
     ) -> Run[T]:
         """One pass: the next epoch, the given `epoch`, or the rest of the one in `state`.
 
-        `state` may list the states of all ranks. `memory_limit` caps read-ahead, in bytes.
+        `state` may list the states of all ranks. `memory_limit` caps read-ahead, in bytes. Raises
+        `StateError` if the state does not fit this pipeline, or cannot be resumed exactly.
 
             with pipeline.iterate(state=saved) as run:
                 for batch in run:
@@ -650,7 +971,12 @@ class Pipeline(Plan, Generic[T]):
         return self.iterate()
 
     async def collect(self) -> list[T]:
-        """All the elements: the async `list(pipeline)`."""
+        """All the elements: the async `list(pipeline)`.
+
+        An error of any stage is raised here, and the elements before it are discarded.
+
+            assert await ap.range(3).collect() == [0, 1, 2]
+        """
         async with self.iterate() as run:
             return await run._collect()
 

@@ -67,7 +67,7 @@ class Packer:
         if not self._keys:
             self._begin(example)
         if self._is_flat:
-            return (_tokens(example),)
+            return (example if _is_ready(example) else _tokens(example),)
         if not isinstance(example, Mapping) or len(example) != len(self._keys):
             raise self._other_keys(example)
         try:
@@ -102,13 +102,11 @@ class Packer:
         starts, sizes = edges[:-1].astype(np.int32), np.diff(edges)
         first_of_row = starts.searchsorted(starts - starts % length)
         numbers = (np.arange(1, len(starts) + 1) - first_of_row).astype(np.int32)
-        positions = np.arange(count, dtype=np.int32) - starts.repeat(sizes)
-        if gaps:
-            numbers[edges.searchsorted(gaps) - 1] = 0
-        segment_ids = numbers.repeat(sizes)
-        if gaps:
-            positions[segment_ids == 0] = 0
-        columns = [*values, segment_ids, positions]
+        positions = np.arange(count, dtype=np.int32)
+        positions -= starts.repeat(sizes)
+        for segment in edges.searchsorted(gaps).tolist():
+            numbers[segment - 1] = positions[edges[segment - 1] : edges[segment]] = 0
+        columns = [*values, numbers.repeat(sizes), positions]
         return Fields.like(
             dict.fromkeys([*self._keys, _SEGMENT_IDS, _POSITIONS]),
             [Slices(each.reshape(count // length, length, *each.shape[1:])) for each in columns],
@@ -197,6 +195,10 @@ def _as_array(sequence: Any) -> Any:
     return array
 
 
+def _is_ready(sequence: Any) -> bool:
+    return type(sequence) is np.ndarray and sequence.ndim == 1 and sequence.dtype is _INTEGERS
+
+
 def _tokens(sequence: Any) -> Any:
     tokens = _as_array(sequence)
     if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
@@ -209,6 +211,8 @@ def _tokens(sequence: Any) -> Any:
 
 
 def _values(sequence: Any, key: Any) -> Any:
+    if _is_ready(sequence):
+        return sequence
     array = _as_array(sequence)
     if not array.ndim or (array.size and array.dtype.kind not in "iufb"):
         raise ElementError(

@@ -5,16 +5,17 @@ from functools import partial
 from types import CoroutineType
 from typing import Any
 
+from asyncpipe.calls.job import is_fatal
 from asyncpipe.core import faults
 from asyncpipe.core.chunk import After, State
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, MissingExtra, StateError
 from asyncpipe.core.faults import OnError
-from asyncpipe.elements.reuse import NoResult, Reused
+from asyncpipe.elements.batched import Miscounted
+from asyncpipe.elements.reuse import NoResult
 
 # These tell of the program or of a resume, and skipping them would lose lanes that are sound.
-_NOT_THE_LANES = (ArgumentError, MissingExtra, Reused, StateError)
-_NEVER_SKIP = "_asyncpipe_never_skip"
+_NOT_THE_LANES = (ArgumentError, Miscounted, MissingExtra, StateError)
 
 
 class Failed(NoResult):
@@ -48,11 +49,6 @@ def _itself(value: Any) -> Any:
     return value
 
 
-def never_skip(error: BaseException) -> None:
-    """Mark an error that says nothing about the lane in which it came up."""
-    setattr(error, _NEVER_SKIP, True)
-
-
 class LaneFaults:
     """Reports the failures of one stage's lanes, each at its place in the output."""
 
@@ -62,7 +58,7 @@ class LaneFaults:
         self.in_a_row = 0
 
     def may_skip(self, error: BaseException) -> bool:
-        is_exempt = isinstance(error, _NOT_THE_LANES) or hasattr(error, _NEVER_SKIP)
+        is_exempt = isinstance(error, _NOT_THE_LANES) or is_fatal(error)
         return self._on_error != "raise" and isinstance(error, Exception) and not is_exempt
 
     async def report(self, error: BaseException, element: Any, where: str) -> None:

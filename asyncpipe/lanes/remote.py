@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from asyncpipe.calls.job import never_skipped
 from asyncpipe.calls.processes.channel import Channel, Disconnected, Kind
 from asyncpipe.calls.processes.child import Child
 from asyncpipe.calls.processes.failures import explain
@@ -24,7 +25,6 @@ from asyncpipe.core.context import Context
 from asyncpipe.core.errors import StateError, WorkerError
 from asyncpipe.core.node import require_resumable
 from asyncpipe.core.scope import Signal
-from asyncpipe.lanes.failures import never_skip
 from asyncpipe.lanes.remote_reports import Absorber, Report
 from asyncpipe.lanes.remote_worker import CLOSE, MESSAGES_AHEAD, STOP, Order, Shipped, serve
 
@@ -217,7 +217,7 @@ class Link:
         try:
             return self._lease.child(self._work.shipped)
         except WorkerError as error:  # No other lane would get a worker with this function either.
-            never_skip(error)
+            never_skipped(error)
             raise
 
     def _listen(self, child: Child, order: Order) -> None:

@@ -33,7 +33,7 @@ class FlatMap(Node):
 
     def __init__(self, source: Node, fn: Callable[[Any], Any], on_error: OnError = "raise") -> None:
         super().__init__(source)
-        self._on_error = on_error
+        self.on_error = on_error
         self.fn, self.content, self.name = fn, (fn,), f"flat_map({function_name(fn)})"
         self.is_async = is_async(unwrapped(fn)) or inspect.isasyncgenfunction(unwrapped(fn))
         self.declare(makes_calls=True)
@@ -44,7 +44,7 @@ class FlatMap(Node):
         state, history = without_note(state)
         saved, resumed = FlatState(*state or ())
         lanes, finished = _Lanes(self, context), Finished(history)
-        lane_faults = LaneFaults(context, self._on_error)
+        lane_faults = LaneFaults(context, self.on_error)
         async for span in Replay(context, self._gathered, saved).spans:
             position, rows = span.start, span.rows
             while position < span.stop:

@@ -5,7 +5,7 @@ fit its gap. That moves few examples out of their order, and none waits long.
 """
 
 import math
-from bisect import bisect_left, insort
+from bisect import bisect_right, insort
 from collections import OrderedDict
 from functools import partial
 from typing import NamedTuple
@@ -21,6 +21,8 @@ from asyncpipe.core.replay import Replay, bookmark
 from asyncpipe.core.spans import Mark, Trail
 from asyncpipe.elements.packing import VALUES_AT_ONCE, Fillers, Packer, Piece
 
+# An example's rank is its size and then its position counted backwards, so that the oldest of a
+# size sorts last. They are joined in one integer, which compares quicker than a tuple.
 _POSITION_BITS = 56
 _LAST_POSITION = (1 << _POSITION_BITS) - 1
 
@@ -74,10 +76,10 @@ class _Rows:
 
     def __init__(self, packer: Packer, length: int, first: int) -> None:
         self.trail = Trail()
-        self.waiting: OrderedDict[int, Piece] = OrderedDict()  # By position.
+        self.waiting: OrderedDict[int, Piece] = OrderedDict()  # By rank, the oldest first.
         self.complete: list[list[Piece]] = []
         self._packer, self._length = packer, length
-        self._by_size: list[int] = []  # The `_rank` of each that waits, in order.
+        self._by_size: list[int] = []  # The same ranks, sorted.
         self._row: list[tuple[int, Piece]] = []
         self._room = length
         self._number = 0  # Of that row.
@@ -100,9 +102,9 @@ class _Rows:
         if not size:
             self.pass_over()
             return
-        position = self._first + len(self._placed_in)
-        self.waiting[position] = piece
-        insort(self._by_size, _rank(size, position))
+        rank = size << _POSITION_BITS | _LAST_POSITION - self._first - len(self._placed_in)
+        self.waiting[rank] = piece
+        insort(self._by_size, rank)
         self._placed_in.append(math.inf)
 
     def pass_over(self) -> None:
@@ -110,16 +112,12 @@ class _Rows:
 
     def place_one(self) -> bool:
         """Moves an example into the row, or ends that. Says if there are enough rows to take."""
-        by_size, index = self._by_size, -1
-        if self.waiting:
-            oldest = next(iter(self.waiting))
-            size = len(self.waiting[oldest][0]) + bool(self._packer.eos)
-            rank = _rank(size, oldest) if size <= self._room else _rank(self._room, 0)
-            index = bisect_left(by_size, rank + 1) - 1
-        if index >= 0:
-            rank = by_size.pop(index)
+        fitting = self._room << _POSITION_BITS | _LAST_POSITION  # The highest rank that fits.
+        oldest = next(iter(self.waiting), fitting)
+        if index := bisect_right(self._by_size, oldest if oldest < fitting else fitting):
+            rank = self._by_size.pop(index - 1)
             position = _LAST_POSITION - (rank & _LAST_POSITION)
-            self._row.append((position, self.waiting.pop(position)))
+            self._row.append((position, self.waiting.pop(rank)))
             self._placed_in[position - self._first] = self._number
             self._room -= rank >> _POSITION_BITS
             if self._room:
@@ -132,16 +130,17 @@ class _Rows:
 
     def take(self) -> Chunk:
         """The complete rows."""
-        packer, length = self._packer, self._length
+        packer, length, eos = self._packer, self._length, self._packer.eos
         pieces: list[Piece] = []
         ends, gaps, end = [], [], 0
         for row in self.complete:
             for piece in row:
                 if size := len(piece[0]):
                     pieces.append(piece)
-                if packer.eos:
-                    pieces.append(packer.eos)
-                ends.append(end := end + size + bool(packer.eos))
+                if eos:
+                    pieces.append(eos)
+                    size += 1
+                ends.append(end := end + size)
             if gap := -end % length:
                 pieces.append(packer.padding(gap))
                 gaps.append(end := end + gap)
@@ -153,15 +152,11 @@ class _Rows:
 
     def _forget_the_delivered(self) -> None:
         read = self._first + len(self._placed_in)
-        oldest = min([next(iter(self.waiting), read), *(position for position, _ in self._row)])
+        rank = next(iter(self.waiting), _LAST_POSITION - read)
+        oldest = min([_LAST_POSITION - (rank & _LAST_POSITION), *(each for each, _ in self._row)])
         if 2 * (oldest - self._first) > len(self._placed_in):
             # A new list, because the rows that have been given still use the old one.
             self._placed_in, self._first = self._placed_in[oldest - self._first :], oldest
-
-
-def _rank(size: int, position: int) -> int:
-    """Sorts by size, with the oldest of a size last. Integers compare quicker than tuples."""
-    return size << _POSITION_BITS | _LAST_POSITION - position
 
 
 def _state(

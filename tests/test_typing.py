@@ -1,0 +1,84 @@
+"""Element types flow through a chain, and each public method explains itself."""
+
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import asyncpipe as ap
+
+TYPED = """
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, TypeGuard, assert_type
+from typing_extensions import TypeIs
+import asyncpipe as ap
+from asyncpipe import Pipeline
+
+def is_text(x: str | None) -> TypeGuard[str]: return True
+def is_str(x: object) -> TypeIs[str]: return True
+def letters(text: str) -> Iterator[bytes]: yield b""
+async def pages(text: str) -> AsyncIterator[float]: yield 1.0
+async def found(text: str) -> list[float]: return []
+def pair(number: int, text: str) -> list[bytes]: return []
+def counts(texts: list[str]) -> list[int]: return []
+async def embed(texts: list[str]) -> list[float]: return []
+def joined(texts: list[str]) -> bytes: return b""
+async def sent(texts: list[str]) -> float: return 1.0
+def lane(text: str) -> Pipeline[int]: return ap.range(3)
+
+def check(texts: Pipeline[str], maybe: Pipeline[str | None]) -> None:
+    assert_type(texts.filter(lambda x: x.isupper(), concurrency=2), Pipeline[str])
+    assert_type(maybe.filter(bool), Pipeline[str | None])
+    assert_type(maybe.filter(is_text), Pipeline[str])
+    assert_type(maybe.filter(is_str, executor="thread"), Pipeline[str])
+    assert_type(texts.filter(counts, batch_size=8), Pipeline[str])
+    assert_type(texts.enumerate().filter(pair, unpack=True), Pipeline[tuple[int, str]])
+    assert_type(texts.enumerate().filter(is_text, input_col=1), Pipeline[tuple[int, str]])
+
+    assert_type(texts.flat_map(lambda x: x.split()), Pipeline[str])
+    assert_type(texts.flat_map(letters, on_error="skip"), Pipeline[bytes])
+    assert_type(texts.flat_map(pages), Pipeline[float])
+    assert_type(texts.flat_map(found), Pipeline[float])
+    assert_type(texts.flat_map(lane), Pipeline[int])
+    assert_type(texts.enumerate().flat_map(pair, unpack=True), Pipeline[bytes])
+    assert_type(texts.interleave(lambda x: x.split(), 8), Pipeline[str])
+    assert_type(texts.interleave(lane, executor="process"), Pipeline[int])
+    assert_type(ap.list_files("*").interleave(ap.read_lines), Pipeline[str])
+
+    assert_type(texts.map(counts, batch_size=8, concurrency=2), Pipeline[int])
+    assert_type(texts.map(embed, batch_size=8), Pipeline[float])
+    assert_type(texts.enumerate().map(counts, input_col=1, batch_size=8), Pipeline[Any])
+    assert_type(texts.map(len, executor="process", seed=0), Pipeline[int])
+
+    assert_type(texts.batch(2), Pipeline[Any])
+    assert_type(texts.batch(2, collate={"x": list}), Pipeline[Any])
+    assert_type(texts.batch(2, collate=list), Pipeline[list[str]])
+    assert_type(texts.batch(2, key=len, collate=joined), Pipeline[bytes])
+    assert_type(texts.batch(2, collate=sent), Pipeline[float])
+    assert_type(texts.bucket_by_length(len, [0.5], [1, 1], collate=joined), Pipeline[bytes])
+    assert_type(texts.batch_by_cost(len, 9, collate=lambda xs: xs[0]), Pipeline[str])
+    assert_type(texts.batch_by_cost(len, 9, multiple_of=8), Pipeline[Any])
+
+    # Each of these is a mistake, or mypy would report the comment as unused.
+    texts.filter(lambda x: x.imag)  # type: ignore
+    ap.range(3).flat_map(letters)  # type: ignore
+    ap.range(3).batch(2, collate=joined)  # type: ignore
+    texts.map(len, workers=2)  # type: ignore
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_element_types(pytestconfig):
+    pytest.importorskip("mypy")
+    options = ["--follow-imports=silent", "--config-file=", "--warn-unused-ignores"]
+    mypy = [sys.executable, "-m", "mypy", *options, "-c", TYPED]
+    done = subprocess.run(mypy, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("name", [name for name in vars(ap.Pipeline) if not name.startswith("_")])
+def test_a_method_has_an_example(name):
+    last_line = inspect.getdoc(getattr(ap.Pipeline, name)).splitlines()[-1]
+    assert last_line.startswith("    ")
