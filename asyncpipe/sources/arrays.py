@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,10 +14,12 @@ from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ElementError
 from asyncpipe.core.indexed import Index, Indexed, Order, at_once
 from asyncpipe.core.threads import off_loop
-from asyncpipe.core.tree import combine_leaves, leaves, map_leaves
+from asyncpipe.core.tree import branches, combine_leaves, leaves, map_leaves, rebuild
 from asyncpipe.elements.collating import Allocate, collate
 from asyncpipe.elements.columnar import LARGE_ROW, gathered, stacks_as_it_is
 from asyncpipe.elements.splitting import as_block
+from asyncpipe.sources import stored_arrays
+from asyncpipe.sources.stored_arrays import Reader, StoredArray, is_instance
 
 if TYPE_CHECKING:
     from asyncpipe.core.indexed import Indices
@@ -30,7 +31,7 @@ class FromArrays(Indexed):
     kind = "from_arrays"
 
     def __init__(self, tree: Any) -> None:
-        self._tree = map_leaves(_as_column, tree)
+        self._tree = _as_columns(tree)
         columns = dict(leaves(self._tree))
         shapes = ", ".join(f"{path or 'it'} has shape {c.shape}" for path, c in columns.items())
         first_axes = {column.shape[:1] for column in columns.values()}
@@ -40,13 +41,23 @@ class FromArrays(Indexed):
             )
         self._rows = len(next(iter(columns.values())))
         super().__init__(rows=self._rows)
-        self.length, self.content = self._rows, (self._tree,)
+        self.length = self._rows
         self.element_bytes = sum(c.nbytes for c in columns.values()) // (self._rows or 1) + 1
         self.on_disk = any(isinstance(column, np.memmap) for column in columns.values())
         self.columns = list(columns.values())
+        self._stored = [column for column in self.columns if isinstance(column, StoredArray)]
         self._gather = combine_leaves(_gatherer, self._tree)
 
+    @property
+    def content(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return (map_leaves(_content_of, self._tree) if self._stored else self._tree,)
+
     async def index(self, context: Context) -> Index:
+        if self._stored:
+            reading = context.run_scope.keep(id(self._tree), partial(_Reading, self._tree))
+            least = stored_arrays.rows_at_once(self._stored, self.element_bytes)
+            read = partial(off_loop, reading.block)
+            return Index(Order(self._rows), read, self.element_bytes, least)
         if self.needs.lazy and all(map(stacks_as_it_is, self.columns)):
             take = at_once(partial(_Selection, self))
         elif self.on_disk or self.element_bytes > LARGE_ROW:
@@ -63,8 +74,33 @@ class FromArrays(Indexed):
         return as_block(self.batch(indices, np.empty))
 
 
+class _Reading:
+    """Arrays of which some are in files, for one run."""
+
+    def __init__(self, tree: Any) -> None:
+        self._readers: list[Reader] = []
+        self._take = combine_leaves(self._taker, tree)
+
+    def _taker(self, column: Any) -> Callable[[Indices], Any]:
+        if not isinstance(column, StoredArray):
+            return partial(gathered, np.asarray(column))
+        self._readers.append(reader := Reader(column))
+        return reader.take
+
+    def block(self, indices: Indices) -> Block:
+        return as_block(self._take(indices))
+
+    async def close(self) -> None:
+        for reader in self._readers:
+            await off_loop(reader.close)
+
+
+def _content_of(column: Any) -> Any:
+    return stored_arrays.Content(column) if isinstance(column, StoredArray) else column
+
+
 def _gatherer(column: Any) -> Callable[[tuple[Indices, Allocate | None]], Any]:
-    return partial(_gather, np.asarray(column))
+    return partial(_gather, column if isinstance(column, StoredArray) else np.asarray(column))
 
 
 def _gather(column: Any, order: tuple[Indices, Allocate | None]) -> Any:
@@ -119,10 +155,21 @@ class _Selection(Columnar):
 
 
 def is_pandas(value: Any, kind: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get("pandas"), kind, ()))
+    return is_instance(value, "pandas", kind)
+
+
+def _as_columns(tree: Any) -> Any:
+    """Not `map_leaves`, since Zarr's arrays and groups are dataclasses, which it would open."""
+    if is_instance(tree, "zarr", "Group"):
+        tree = {name: tree[name] for name in sorted(tree.keys())}
+    if is_instance(tree, "zarr", "Array") or (parts := branches(tree)) is None:
+        return _as_column(tree)
+    return rebuild(tree, map(_as_columns, parts.values()))
 
 
 def _as_column(value: Any) -> Any:
+    if (stored := stored_arrays.as_stored(value)) is not None:
+        return stored
     if is_pandas(value, "DataFrame"):  # As one array, its integers would turn into floats.
         if not value.columns.is_unique:
             raise ArgumentError("from_arrays needs a DataFrame whose columns have different names")
