@@ -8,6 +8,7 @@ import pyarrow as pa
 from asyncpipe.core.blocks import Block
 from asyncpipe.elements.columnar import Ragged, Values, pieces
 from asyncpipe.elements.fields import Fields
+from asyncpipe.formats.arrow_times import to_list
 
 _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _TIMES = (pa.date32(), pa.timestamp("s"), pa.timestamp("ms"), pa.timestamp("us"))
@@ -19,24 +20,37 @@ def to_block(batch: Any) -> Block:
     return Fields.table(batch.schema.names, list(map(to_column, batch.columns)))
 
 
+def to_lasting_block(batch: Any, texts: dict[Any, Any] | None) -> Block:
+    """One that keeps nothing of the batch alive. With `texts`, equal texts are one object."""
+    columns = list(map(to_column, batch.columns))
+    for place, kind in enumerate(batch.schema.types):
+        if texts is not None and getattr(kind, "value_type", kind) in _TEXT:
+            columns[place] = Values.of_objects(_shared(columns[place].rows(), texts))
+    return Fields.table(batch.schema.names, columns).take(np.arange(len(batch)))
+
+
+def _shared(values: list[Any], texts: dict[Any, Any]) -> list[Any]:
+    return [_shared(v, texts) if type(v) is list else texts.setdefault(v, v) for v in values]
+
+
 def to_column(column: Any) -> Block:
     kind = column.type
     if pa.types.is_dictionary(kind) and kind.value_type in _TEXT:
         return to_column(column.dictionary_decode())
     if kind in _TIMES:
         unit = getattr(kind, "unit", "D")
-        times = _stored(column, f"i{kind.byte_width}").astype(f"M8[{unit}]")
+        times = stored(column, f"i{kind.byte_width}").astype(f"M8[{unit}]")
         if column.null_count:
-            times[_are_null(column)] = "NaT"
+            times[are_null(column)] = "NaT"
         days = times.astype("M8[D]")
         if not ((days < _FIRST_DAY) | (days > _LAST_DAY)).any():
             return Values(times)
     elif (numbers := _numbers(column)) is not None:
         return Values(numbers)
     elif is_number(kind):
-        objects = _stored_numbers(column).astype(object)
+        objects = stored_numbers(column).astype(object)
         if column.null_count:
-            objects[_are_null(column)] = None
+            objects[are_null(column)] = None
         return Values(objects)
     elif is_ragged(column):
         return _lists(column)
@@ -44,7 +58,7 @@ def to_column(column: Any) -> Block:
         names = [field.name for field in kind]
         if names and len(set(names)) == len(names):
             return Fields.table(names, list(map(to_column, column.flatten())))
-    return Values.of_objects(column.to_pylist())
+    return Values.of_objects(to_list(column))
 
 
 def _numbers(column: Any) -> Any:
@@ -57,27 +71,27 @@ def _numbers(column: Any) -> Any:
         return None if inner is None else inner.reshape(-1, kind.list_size, *inner.shape[1:])
     if not is_number(kind):
         return None
-    numbers = _stored_numbers(column)
+    numbers = stored_numbers(column)
     return None if kind == pa.uint64() and numbers.max(initial=0) >> 63 else numbers
 
 
-def _stored_numbers(column: Any) -> Any:
+def stored_numbers(column: Any) -> Any:
     """Read from Arrow's memory, since `to_numpy` first imports pandas. Gaps have any value."""
     kind = column.type
     if kind == pa.bool_():
         return _bits(column, column.buffers()[1])
     letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
-    return _stored(column, f"{letter}{kind.byte_width}")
+    return stored(column, f"{letter}{kind.byte_width}")
 
 
-def _stored(column: Any, dtype: str, extra: int = 0) -> Any:
+def stored(column: Any, dtype: str, extra: int = 0) -> Any:
     if not len(column):
         return np.zeros(extra, dtype)
     stop = column.offset + len(column) + extra
     return np.frombuffer(column.buffers()[1], dtype, stop)[column.offset :]
 
 
-def _are_null(column: Any) -> Any:
+def are_null(column: Any) -> Any:
     return ~_bits(column, column.buffers()[0])
 
 
@@ -90,13 +104,13 @@ def _bits(column: Any, buffer: Any) -> Any:
 def _lists(column: Any) -> Block:
     values, edges = to_column(column.flatten()), edges_of(column)
     if type(values) is Values and values.array.ndim == 1 and values.array.dtype.kind in "biuf":
-        return Ragged.cut(values.array, edges)
+        return Ragged.cut(values.array.copy(), edges)  # A view would keep the whole batch.
     return Values.of_objects(pieces(values.rows(), edges))
 
 
 def edges_of(column: Any) -> list[int]:
     """Where each list begins and ends among the flattened values."""
-    offsets = _stored(column, "i4" if pa.types.is_list(column.type) else "i8", extra=1)
+    offsets = stored(column, "i4" if pa.types.is_list(column.type) else "i8", extra=1)
     edges: list[int] = (offsets - offsets[0]).tolist()
     return edges
 
@@ -133,7 +147,7 @@ def to_arrays(batch: Any) -> dict[str, Any]:
 def _to_array(column: Any) -> Any:
     kind = column.type
     if is_number(kind) and not column.null_count:
-        return _stored_numbers(column).copy()
+        return stored_numbers(column).copy()
     if is_ragged(column):
         return pieces(_to_array(column.flatten()), edges_of(column))
     if pa.types.is_fixed_size_list(kind) and not column.null_count:

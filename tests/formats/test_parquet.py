@@ -2,6 +2,7 @@ import json
 import random
 import subprocess
 import sys
+import time
 from datetime import date
 from decimal import Decimal
 
@@ -11,15 +12,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.core import threads
 from asyncpipe.core.errors import FormatError, PipelineError, StateError
 from tests.formats.support import varint
-from tests.storage.server import Server
-
-
-def parquet_of(table, **options):
-    sink = pa.BufferOutputStream()
-    pq.write_table(pa.table(table), sink, **options)
-    return sink.getvalue().to_pybytes()
+from tests.formats.tables import check_resumes, parquet_of, read_skipping
+from tests.storage.server import Act, Server
 
 
 def numbers(start, stop, rows_a_group):
@@ -203,3 +200,73 @@ def test_columns_whose_size_an_old_writer_understated(tmp_path, writer):
     path.write_bytes(data[:cut] + footer + len(footer).to_bytes(4, "little") + b"PAR1")
     assert pq.read_metadata(path).row_group(0).column(0).total_compressed_size == size - 14
     assert [row["word"] for row in ap.read_parquet(path)] == words
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_row_group_larger_than_the_memory_limit_is_read_column_by_column(write, remote):
+    rng = np.random.default_rng(0)
+    blobs = [rng.bytes(4000) for _ in range(4000)]
+    data = parquet_of({"n": range(4000), "a": blobs, "b": blobs[::-1]}, write_batch_size=32)
+    with Server() as server:
+        pipe = ap.read_parquet(server.put("/a.parquet", data) if remote else write(data))
+        with pipe.iterate(memory_limit=8 << 20) as run:
+            first = next(run)
+            assert server.sent < len(data) / 2
+            rows = [first, *run]
+        assert server.sent < 1.2 * len(data)
+    assert rows == [{"n": n, "a": blobs[n], "b": blobs[-1 - n]} for n in range(4000)]
+
+
+def test_a_server_that_fails_in_the_midst_of_a_large_row_group():
+    rng = np.random.default_rng(0)
+    data = parquet_of({"a": [rng.bytes(4000) for _ in range(3000)]}, write_batch_size=32)
+    with Server() as server:
+        url = server.put("/a.parquet", data)
+        server.always = lambda asked: Act(status=403 if 6e6 < asked.start < 9e6 else None)
+        with pytest.raises(ap.StorageError, match="403"):
+            list(ap.read_parquet(url).iterate(memory_limit=8 << 20))
+
+
+def test_closing_frees_a_thread_that_waits_for_the_server():
+    with Server() as server:
+        url = server.put("/a.parquet", heavy())
+        server.always = lambda asked: Act(cut=0 if 1e5 < asked.start < 7e5 else None, how="stall")
+        before = set(threads._busy)
+        with ap.read_parquet(url).iterate() as run:
+            assert next(run)["n"] == 0
+        deadline = time.monotonic() + 20
+        while threads._busy - before:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_only_a_row_over_the_limit_is_lost(write, batch_size):
+    path = write(parquet_of({"text": ["a", "b", "c" * 5000, "d", "e", "f"]}))
+    options = {"max_record_size": 1000, "batch_size": batch_size}
+    with pytest.raises(FormatError, match=r"row group 0: a row takes 5,000 .* max_record_size="):
+        list(ap.read_parquet(path, **options))
+    rows = check_resumes(ap.read_parquet(path, on_error="skip", **options))
+    assert "".join("".join(row["text"]) for row in rows) == ("abef" if batch_size else "abdef")
+
+
+def test_only_a_row_that_python_cannot_hold_is_lost(write):
+    days = pa.array([0, 1, 2**31 - 1, 3], pa.date32())
+    rows, errors = read_skipping(ap.read_parquet, write(parquet_of({"day": days})))
+    assert ([row["day"].day for row in rows], len(errors)) == ([1, 2, 4], 1)
+
+
+@pytest.mark.parametrize("groups", [[1], [2], [2, 2]])
+def test_ranks_that_would_repeat_nothing_are_refused_on_every_rank(write, groups):
+    files = [write(numbers(0, count, 1), f"f{i}") for i, count in enumerate(groups)]
+    for rank in range(4):
+        pipe = ap.read_parquet(files, shard=(4, rank))
+        with pytest.raises(PipelineError, match="some ranks would get nothing"):
+            list(pipe.repeat().take(3))
+    assert sum(len(list(ap.read_parquet(files, shard=(4, r)))) for r in range(4)) == sum(groups)
+
+
+def test_few_files_with_enough_row_groups_repeat(write):
+    files = [write(numbers(0, 1, 1), "a"), write(numbers(1, 3, 1), "b")]
+    shares = [ap.read_parquet(files, shard=(3, rank)).repeat().take(2) for rank in range(3)]
+    assert [[row["n"] for row in share] for share in shares] == [[0, 0], [1, 1], [2, 2]]

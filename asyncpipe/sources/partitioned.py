@@ -1,0 +1,77 @@
+"""What the reader of one file has to know about the other files that it was given with."""
+
+import asyncio
+import os
+from collections.abc import Iterable, Iterator, Mapping
+
+from asyncpipe.core.context import Context
+from asyncpipe.core.threads import off_loop
+from asyncpipe.formats import partitions
+from asyncpipe.formats.partitions import Partition
+from asyncpipe.sources.files import Files, ListFiles
+from asyncpipe.storage.config import File, Storage
+
+
+class _TextKeys:
+    """The keys of which some folder has a value that is no integer. Found once in a run."""
+
+    def __init__(self) -> None:
+        self.finding = asyncio.Lock()
+        self.found: set[str] | None = None
+
+    def close(self) -> None:
+        pass
+
+
+class FileSet:
+    """`types` are those that the user gave for the columns in the names of folders."""
+
+    def __init__(self, files: Files, storage: Storage | None, types: Mapping[str, type]) -> None:
+        self.files = list(files) if isinstance(files, Iterator) else files
+        self._storage, self.types = storage, types
+        is_one = isinstance(files, str | os.PathLike) or not isinstance(files, Iterable)
+        # It is what `interleave` hands a reader, which then knows nothing of the others.
+        self.is_one_of_many = isinstance(files, File)
+        self._above = _named_folders([files] if is_one else self.files)  # type: ignore[arg-type]
+
+    async def listed(self, context: Context) -> list[File]:
+        listing = await off_loop(ListFiles, self.files, self._storage)
+        return listing.known or await listing.files(context.replace(files_read=None))
+
+    async def partitions_of(self, context: Context, file: File) -> dict[str, Partition]:
+        above = self._above
+        if self.is_one_of_many and file.root:
+            above = set(partitions.segments(file.root))
+        found = partitions.in_path(file, above)
+        texts = {key for key, text in found.items() if not partitions.is_integer(text)}
+        if found.keys() - texts - self.types.keys() and not self.is_one_of_many:
+            texts |= await self._text_keys(context)
+        return {
+            key: Partition(
+                key, text, self.types.get(key, str if key in texts else int), key in self.types
+            )
+            for key, text in found.items()
+        }
+
+    async def _text_keys(self, context: Context) -> set[str]:
+        keys = context.shared.run_scope.keep(self, _TextKeys)
+        async with keys.finding:
+            if keys.found is None:
+                keys.found = await off_loop(_text_keys_among, await self.listed(context))
+            return keys.found
+
+
+def _text_keys_among(files: list[File]) -> set[str]:
+    pairs = (pair for file in files for pair in partitions.in_path(file).items())
+    return {key for key, text in pairs if not partitions.is_integer(text)}
+
+
+def _named_folders(names: Iterable[object]) -> set[str]:
+    """The folders that the user wrote in every name. A file from a listing has no such part."""
+    common: set[str] | None = None
+    for name in names:
+        is_written = isinstance(name, str | os.PathLike) and not isinstance(name, File)
+        own = set(partitions.segments(str(name))) if is_written and "=" in str(name) else set()
+        if not (common := own if common is None else common & own):
+            break
+    return common or set()
