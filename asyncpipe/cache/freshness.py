@@ -16,7 +16,8 @@ from asyncpipe.core.threads import off_loop
 from asyncpipe.sources.files import MISSING, UNREAD, Skipped, file_versions
 from asyncpipe.sources.waiting import unless_stopped
 from asyncpipe.storage.config import DEFAULT, File, Storage
-from asyncpipe.storage.listing import Glob, resolve
+from asyncpipe.storage.listing import list_entries
+from asyncpipe.storage.names import Glob
 from asyncpipe.storage.reply import Stamp, Unproven
 
 _NO_SIZE = Stamp("", "", None).version
@@ -116,7 +117,7 @@ class Freshness:
             return False
         for stored_entries, tag in facts.get("listings", ()):
             entries, keys = self._entries(stored_entries, known, facts)
-            if await unless_stopped(stop, off_loop, _tag_now, entries, keys) != tag:
+            if await unless_stopped(stop, _tag_now, self._context, entries, keys) != tag:
                 return False
             found[tuple(entries)] = tag
         for key, version in found.items():
@@ -190,12 +191,16 @@ def _stored_entry(entry: File | Glob) -> tuple[bool, str, str]:
     return isinstance(entry, Glob), shown(name), identity(name)
 
 
-def _tag_now(entries: list[File | Glob], keys: list[str]) -> str | None:
+async def _tag_now(context: Context, entries: list[File | Glob], keys: list[str]) -> str | None:
     """What `tag_of` would give, though a file's name may have lost its query."""
     try:
-        files = resolve(entries)
+        files = await list_entries(context, entries)
     except OSError:
         return None
+    return await off_loop(_tag, entries, keys, files)
+
+
+def _tag(entries: list[File | Glob], keys: list[str], files: list[File]) -> str:
     # Entries are told from the matches of a glob by being the very same objects.
     given = {id(entry): key for entry, key in zip(entries, keys, strict=True)}
     return digest(*(given.get(id(file)) or identity(file) for file in files))

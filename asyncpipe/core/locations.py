@@ -29,6 +29,10 @@ def is_web(location: str) -> bool:
     return location[:8].lower().startswith(("http://", "https://"))
 
 
+def is_hub(location: str) -> bool:
+    return location[:5].lower() == "hf://"
+
+
 def shown(file: str) -> str:
     """The location without password or query: for errors, logs and records."""
     if web := _WEB.match(file):

@@ -6,20 +6,20 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError, StorageError
 from asyncpipe.core.indexed import Index, Indexed, Order, at_once
-from asyncpipe.core.locations import digest, identity, is_local
+from asyncpipe.core.locations import digest, identity, is_local, is_web
 from asyncpipe.core.node import Plan
 from asyncpipe.core.scope import Scope
 from asyncpipe.core.threads import off_loop
 from asyncpipe.sources.waiting import unless_stopped
-from asyncpipe.storage import local
+from asyncpipe.storage import local, local_zips, zips
 from asyncpipe.storage.config import DEFAULT, File, Storage, checked_storage
-from asyncpipe.storage.listing import Glob, parse_all, resolve
+from asyncpipe.storage.listing import list_entries
+from asyncpipe.storage.names import Glob, parse_all
 from asyncpipe.storage.reader import file_version
 from asyncpipe.storage.reply import Unproven
 
@@ -61,26 +61,32 @@ class ListFiles(Indexed):
 
     def origin(self) -> Any:
         """A glob counts as written, so a new match replaces its cache and leaves no old one."""
-        return [identity(each) if isinstance(each, File) else each.pattern for each in self.entries]
+        return [
+            identity(each) if isinstance(each, File) else _without_secrets(each.pattern)
+            for each in self.entries
+        ]
 
     async def _listed(self, context: Context) -> tuple[list[File], str]:
         if self._vouched and len(self.entries) <= _FEW:
             return self.entries, tag_of(self.entries)
         # Every round of a repeat sees the same files.
         listing = context.run_scope.keep(id(self.entries), _Listing)
-        found = listing.found or await unless_stopped(context.stop, partial(off_loop, self._list))
+        found = listing.found or await unless_stopped(context.stop, self._list, context)
         listing.found = found
         if context.files_read is not None and self.known is None:
             context.files_read[tuple(self.entries)] = found[1]
         return found
 
-    def _list(self) -> tuple[list[File], str]:
+    async def _list(self, context: Context) -> tuple[list[File], str]:
+        files = await list_entries(context, self.entries)
+        return files, await off_loop(self._check_and_tag, files)
+
+    def _check_and_tag(self, files: list[File]) -> str:
         # One missing file is the reader's to report or skip, but none at all is a wrong name.
         known = self.known
         if known and all(map(is_local, known)) and not any(map(_exists, known)):
             local.look_at(known[0])
-        files = resolve(self.entries)
-        return files, tag_of(files)
+        return tag_of(files)
 
 
 class _Listing:
@@ -91,7 +97,13 @@ class _Listing:
 
 
 def _exists(file: File) -> bool:
-    return os.path.exists(local.path_of(file))
+    return os.path.exists(local.path_of(file)) or any(
+        os.path.isfile(local.path_of(archive)) for archive, _ in zips.splits(file)
+    )
+
+
+def _without_secrets(pattern: str) -> str:
+    return identity(pattern) if is_web(pattern) else pattern
 
 
 def tag_of(files: list[File]) -> str:
@@ -173,7 +185,9 @@ def _local_versions(files: list[File]) -> list[str]:
     versions = [UNREAD] * len(files)
     for index, file in enumerate(files):
         with suppress(StorageError):
-            if is_local(file):
+            if is_local(file) and (found := local_zips.find(file)):
+                versions[index] = found[1].version
+            elif is_local(file):
                 status = local.look_at(file)
                 version = local.version_of(status)
                 is_stream = not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode))

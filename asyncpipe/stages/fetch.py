@@ -138,8 +138,8 @@ async def _read_any(
     file = File(location, storage)
     try:
         if is_local(location):  # Noted here, since the thread goes on after a timeout.
-            content, status = await off_loop(local.read_whole, location, file.storage)
-            version = local.version_of(status)
+            content, get_version = await off_loop(local.read_any, location, file.storage)
+            version = get_version()
         else:
             content, version = await read_remote(context, file)
     except (Exception, asyncio.CancelledError) as error:
@@ -155,12 +155,12 @@ def _read_local(
     path = os.fspath(name)
     storage = storage or (name.storage if type(name) is File else DEFAULT)
     try:
-        content, status = local.read_whole(path, storage)
+        content, get_version = local.read_any(path, storage)
     except StorageError as error:
         note_unread(context, File(path, storage), error)
         raise
     if notes is not None or context.files_read is not None:
-        _note(context, File(path, storage), local.version_of(status), notes)
+        _note(context, File(path, storage), get_version(), notes)
     return content
 
 

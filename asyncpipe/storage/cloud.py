@@ -10,7 +10,7 @@ from typing import Any
 from asyncpipe.core.errors import ArgumentError, StorageError, require
 from asyncpipe.core.locations import scheme, scrubbed, shown
 from asyncpipe.storage.config import File, Storage
-from asyncpipe.storage.reply import BLOCK, ByteRange, Reply, Stamp, Transient, refusal
+from asyncpipe.storage.reply import BLOCK, ByteRange, Reply, Route, Stamp, Transient, refusal
 
 CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "az": "az", "abfs": "az", "abfss": "az"}
 
@@ -34,7 +34,7 @@ def split(location: str) -> tuple[str, str]:
     if name not in CLOUDS:
         raise ArgumentError(
             f"cannot read {shown(location)}: give a path, or a URL that begins with "
-            "file://, http://, https://, s3://, gs:// or az://"
+            "file://, http://, https://, s3://, gs://, az:// or hf://"
         )
     bucket, _, key = location[len(name) + 3 :].partition("/")
     if not bucket or ":" in bucket:
@@ -124,7 +124,9 @@ class Bucket:
         self._store = connect(root, storage)
         self.wary_until = 0.0
 
-    async def get(self, file: File, byte_range: ByteRange | None, unless: str) -> Reply:
+    async def get(
+        self, file: File, byte_range: ByteRange | None, unless: str, route: Route
+    ) -> Reply:
         options: dict[str, Any] = {"if_none_match": unless} if unless else {}
         if byte_range is not None:
             options["range"] = {"offset": byte_range[0]} if byte_range[1] is None else byte_range

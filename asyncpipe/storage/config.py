@@ -6,14 +6,17 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from urllib.parse import unquote
 
 from asyncpipe.core import checks
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
-from asyncpipe.core.locations import shown
+from asyncpipe.core.locations import is_web, shown
 
 if TYPE_CHECKING:
     import httpx
+
+    from asyncpipe.storage.zips import Member
 
 Headers = Mapping[str, str]
 
@@ -106,6 +109,13 @@ def checked_storage(storage: Any) -> Storage | None:
     return checked
 
 
+class Pin(NamedTuple):
+    """The commit of the Hub that a file was listed in, and the hash of its content if known."""
+
+    commit: str
+    oid: str = ""
+
+
 class File(str):
     """The path or URL of one file, with the `Storage` that reaches it. Never read as a pattern.
 
@@ -117,6 +127,9 @@ class File(str):
 
     storage: Storage = DEFAULT
     root: str | None = None
+    # What a listing learned, which spares worker processes from asking again.
+    member: Member | None = None
+    pin: Pin | None = None
 
     def __new__(
         cls,
@@ -137,8 +150,26 @@ class File(str):
     def relative(self) -> str:
         """The path below `root`, such as `cat/1.jpg`. Without a root, the file's own name."""
         if self.root is None:
-            return shown(self).rpartition("/")[2]
-        return shown(self)[len(shown(self.root)) :].lstrip("/")
+            path = shown(self).rpartition("/")[2]
+        else:
+            path = shown(self)[len(shown(self.root)) :].lstrip("/")
+        return unquote(path) if is_web(self) else path
+
+    def open(self) -> BinaryIO:
+        """A blocking, seekable binary file, for libraries such as PyAV and h5py.
+
+            with file.open() as stream, av.open(stream) as video:
+                first = next(video.decode(video=0))
+
+        A remote file is read by ranges, with the storage's retries and cache. Its reads block,
+        so call this in a plain function, not in an async one.
+
+        Raises:
+            StorageError: the file cannot be read, here or at any later read.
+        """
+        from asyncpipe.storage.blocking import open_blocking  # It is built on this module.
+
+        return open_blocking(self)
 
     def __repr__(self) -> str:
         return f"File({shown(self)!r})"

@@ -3,18 +3,24 @@
 import logging
 import zlib
 from asyncio import sleep
+from collections.abc import Awaitable, Callable
 
 from asyncpipe.core import descriptors
 from asyncpipe.core.backoff import backoff
 from asyncpipe.core.errors import StorageError
 from asyncpipe.core.locations import shown
 from asyncpipe.core.meter import Meter
+from asyncpipe.core.threads import off_loop
 from asyncpipe.storage.config import File
 from asyncpipe.storage.encoding import Inflated, codings
 from asyncpipe.storage.reply import (
+    BLOCK,
+    Backend,
     BadRange,
+    Body,
     ByteRange,
     Reply,
+    Route,
     Stamp,
     Transient,
     Unchanged,
@@ -25,6 +31,7 @@ from asyncpipe.storage.session import Session
 FIRST_DELAY = 0.2
 LONGEST_DELAY = 20.0
 LONGEST_RETRY_AFTER = 300.0
+_JOINED_ON_LOOP = 8 * BLOCK
 
 logger = logging.getLogger("asyncpipe")
 
@@ -32,9 +39,21 @@ logger = logging.getLogger("asyncpipe")
 class Download:
     """One remote object, pinned to the version that the first reply showed."""
 
-    __slots__ = ("cacheable", "encoded", "file", "meter", "ranged", "session", "stamp", "watchdog")
+    __slots__ = (
+        "_find_backend", "_ignores_ranges", "_route", "cacheable", "encoded", "file", "meter",
+        "ranged", "session", "stamp", "watchdog",
+    )  # fmt: skip
 
-    def __init__(self, session: Session, meter: Meter, file: File) -> None:
+    def __init__(
+        self,
+        session: Session,
+        meter: Meter,
+        file: File,
+        find_backend: Callable[[File], Awaitable[Backend]] | None = None,
+    ) -> None:
+        self._find_backend = find_backend or session.backend
+        self._route = Route()
+        self._ignores_ranges = False
         self.session = session
         self.meter = meter
         self.file = file
@@ -58,17 +77,21 @@ class Download:
 
     async def request(self, byte_range: ByteRange | None, unless: str) -> Reply:
         """One attempt. The reply, already decoded, may start earlier than was asked."""
-        backend, file = await self.session.backend(self.file), self.file
-        if self.encoded:
+        backend, file = await self._find_backend(self.file), self.file
+        if self.encoded or self._ignores_ranges:
             byte_range = None
         try:
-            reply = await self.watchdog.wait(backend.get(file, byte_range, unless))
+            reply = await self.watchdog.wait(backend.get(file, byte_range, unless, self._route))
         except (BadRange, Unchanged) as answer:
             if isinstance(answer, Unchanged) and unless:
                 raise
             if byte_range is None:
                 raise StorageError(f"cannot read {shown(file)}: the reply has no body") from None
             return await self.request(None, unless)  # It is empty, encoded or has shrunk.
+        if byte_range is not None and reply.start is None and self._may_be_part(reply, byte_range):
+            self._ignores_ranges = True
+            await reply.body.aclose()
+            return await self.request(None, unless)
         if reply.encoding and codings(reply.encoding):
             # Servers differ on whether a range counts plain or encoded bytes.
             self.encoded = True
@@ -86,9 +109,16 @@ class Download:
             raise changed(file)
         told_apart = not reply.personal or (bool(stamp.etag) and file.storage.revalidate)
         self.cacheable &= told_apart and (reply.framed or reply.can_confirm_end or self.encoded)
-        ignored = byte_range is not None and reply.start is None
+        ignored = self._ignores_ranges or (byte_range is not None and reply.start is None)
         self.ranged = reply.ranged and not ignored and stamp.trusted and stamp.size is not None
         return reply
+
+    def _may_be_part(self, reply: Reply, byte_range: ByteRange) -> bool:
+        """Status 200 means the whole object, but some servers send it with only the range."""
+        (start, stop), size = byte_range, reply.stamp.size
+        if size is not None and self.stamp is not None and size == self.stamp.size:
+            return False
+        return start > 0 or size == stop
 
 
 class RangeReader:
@@ -209,3 +239,20 @@ class RangeReader:
         if self._reply is not None:
             reply, self._reply = self._reply, None
             await reply.body.aclose()
+
+
+async def gather(body: Body, limit: int) -> bytes | None:
+    """All of a body, which is then closed; None if that is more than `limit` bytes."""
+    blocks, size = [], 0
+    try:
+        while block := await body.read():
+            blocks.append(block)
+            size += len(block)
+            if size > limit:
+                return None
+    except BaseException:
+        blocks.clear()  # The error may be kept for long, and this frame with it.
+        raise
+    finally:
+        await body.aclose()
+    return b"".join(blocks) if size <= _JOINED_ON_LOOP else await off_loop(b"".join, blocks)

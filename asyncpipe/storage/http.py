@@ -13,14 +13,17 @@ from asyncpipe.calls.job import is_async
 from asyncpipe.core.errors import StorageError
 from asyncpipe.core.locations import shown
 from asyncpipe.core.threads import off_loop
-from asyncpipe.storage.config import File, checked_headers
-from asyncpipe.storage.reply import Body, ByteRange, Reply, Stamp, refusal
+from asyncpipe.storage.config import File, Storage, checked_headers
+from asyncpipe.storage.reply import Body, ByteRange, Reply, Route, Stamp, refusal
 
 MOST_REDIRECTS = 10
 
 _URL = re.compile(r"(https?://)(?:([^/?#]*)@)?([^/?#]+)([^#]*)", re.IGNORECASE)
 _NEEDS_ESCAPE = re.compile(r"[^!-~]")
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,19})-\d+/(?:(\d{1,19})|\*)")
+# `RateLimit: "api";r=0;t=55`, or in an older draft `RateLimit: limit=9, remaining=0, reset=55`.
+_USED_UP = re.compile(r"\b(?:r|remaining)\s*=\s*0\b")
+_RESET = re.compile(r"\b(?:t|reset)\s*=\s*(\d{1,9})")
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _IMPERSONAL = frozenset({"accept-encoding", "origin"})
 
@@ -44,7 +47,22 @@ class Http:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
-    async def get(self, file: File, byte_range: ByteRange | None, unless: str) -> Reply:
+    async def get(
+        self, file: File, byte_range: ByteRange | None, unless: str, route: Route
+    ) -> Reply:
+        given = await headers_of(file.storage) if file.storage.headers else {}
+        return await self.request(file, file, given, byte_range, unless, route)
+
+    async def request(
+        self,
+        file: File,
+        url: str,
+        given: dict[str, str],
+        byte_range: ByteRange | None,
+        unless: str,
+        route: Route,
+    ) -> Reply:
+        """Reads `file` from `url`. Only that URL's origin is sent the `given` headers."""
         ours = {"accept-encoding": "identity"}
         if byte_range is not None:
             ours["range"] = (
@@ -52,29 +70,52 @@ class Http:
             )
         if unless:
             ours["if-none-match"] = unless
-        given = file.storage.headers
-        if callable(given):
-            made = given() if is_async(given) else await off_loop(given)
-            given = checked_headers(await made if inspect.isawaitable(made) else made)
-        home, target, login = _split(file, file)
-        private = {**given, **login, **ours} if given else login | ours
-        origin, headers = home, private
-        for _ in range(MOST_REDIRECTS + 1):
-            url = origin + target
-            response = await self._transport.send(url, headers, foreign=origin != home)
+        first = _split(file, url)
+        home, private = first[0], given | first[2] | ours
+        is_shortcut = bool(route.url)
+        origin, target, login = _split(file, route.url) if is_shortcut else first
+        for hop in range(MOST_REDIRECTS + 1 + is_shortcut):
+            url, headers = origin + target, (private if origin == home else ours) | login
             try:
-                if response.status not in _REDIRECTS or "location" not in response.headers:
-                    return _reply(file, response)
+                response = await self._transport.send(url, headers, foreign=origin != home)
+            except BaseException:
+                route.url = ""
+                raise
+            status = response.status
+            if is_shortcut and not hop and not (200 <= status < 300 or status in (304, 416, 429)):
+                route.url = ""  # Its signature has expired, most likely.
+                await response.aclose()
+                origin, target, login = first
+                continue
+            try:
+                if status not in _REDIRECTS or "location" not in response.headers:
+                    reply = _reply(file, response)
+                    if hop:
+                        route.url = "" if login or (origin, target) == first[:2] else url
+                    return reply
             except BaseException:
                 await response.aclose()
                 raise
             await response.aclose()
+            route.etag = response.headers.get("x-linked-etag", route.etag)
             origin, target, login = _split(file, response.headers["location"], url)
-            headers = (private if origin == home else ours) | login
         raise StorageError(
             f"cannot read {shown(file)}: over {MOST_REDIRECTS} redirects. If the server needs "
             "cookies, pass Storage(client=httpx.AsyncClient())"
         )
+
+
+async def headers_of(storage: Storage) -> dict[str, str]:
+    """The user's headers for one request."""
+    given = storage.headers
+    if not callable(given):
+        return dict(given or {})
+    made = given() if is_async(given) else await off_loop(given)
+    return checked_headers(await made if inspect.isawaitable(made) else made)
+
+
+def origin_of(url: str) -> str:
+    return _split(url, url)[0]
 
 
 def _split(file: str, url: str, base: str = "") -> tuple[str, str, dict[str, str]]:
@@ -101,9 +142,10 @@ def _split(file: str, url: str, base: str = "") -> tuple[str, str, dict[str, str
 def _reply(file: File, response: Response) -> Reply:
     status, header = response.status, response.headers.get
     if not 200 <= status < 300 or status == 202:  # 202 is a page about the object, not the object.
-        raise refusal(file, status, f"HTTP status {status}", _delay(header("retry-after", "")))
+        raise refusal(file, status, f"HTTP status {status}", _delay(response.headers))
     start, length = None, header("content-length", "")
-    if status == 206:
+    if status == 206 or _CONTENT_RANGE.match(header("content-range", "")):
+        # Some servers send a range with status 200.
         if not (bounds := _CONTENT_RANGE.match(header("content-range", ""))):
             raise StorageError(f"cannot read {shown(file)}: a 206 reply has no valid Content-Range")
         start, length = int(bounds[1]), bounds[2] or ""
@@ -113,19 +155,24 @@ def _reply(file: File, response: Response) -> Reply:
         response,
         Stamp(header("etag", ""), header("last-modified", ""), size),
         start,
-        status == 206 or header("accept-ranges") == "bytes",
+        start is not None or header("accept-ranges") == "bytes",
         header("content-encoding", ""),
         size is not None or "transfer-encoding" in response.headers,
         bool(file.storage.headers or file.storage.client) and not varies <= _IMPERSONAL,
+        header("link", ""),
     )
 
 
-def _delay(retry_after: str) -> float:
-    """The seconds that a Retry-After header asks for, as a number or as a date."""
+def _delay(headers: Mapping[str, str]) -> float:
+    """The seconds that a refusal asks for. Retry-After, a number or a date, has precedence."""
     from email.utils import mktime_tz, parsedate_tz  # The transport has loaded it.
 
+    if not (wait := headers.get("retry-after", "")):
+        limits = re.split(r',\s*(?=")', headers.get("ratelimit", ""))
+        resets = [_RESET.search(limit) for limit in limits if _USED_UP.search(limit)]
+        return max((float(reset[1]) for reset in resets if reset), default=0.0)
     try:
-        date = parsedate_tz(retry_after)
-        return max(0.0, mktime_tz(date) - time.time() if date else float(retry_after))
+        date = parsedate_tz(wait)
+        return max(0.0, mktime_tz(date) - time.time() if date else float(wait))
     except (ValueError, OverflowError):
         return 0.0

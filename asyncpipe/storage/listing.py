@@ -1,183 +1,167 @@
-"""From what the user wrote to the names of files."""
+"""From globs and folders to the files that they stand for."""
 
+import asyncio
 import os
-import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing, closing
+from typing import Any, TypeVar
 
-from asyncpipe.core.errors import ArgumentError
-from asyncpipe.core.locations import is_local, is_web, shown
-from asyncpipe.storage import cloud, folders, local
+from asyncpipe.core.context import Context
+from asyncpipe.core.locations import is_hub, is_local, is_web, shown
+from asyncpipe.core.threads import off_loop
+from asyncpipe.storage import archives, folders, hub, local, local_zips, zips
 from asyncpipe.storage.buckets import Buckets
-from asyncpipe.storage.config import File, Storage
-from asyncpipe.storage.patterns import Size, checked_glob, expand_braces, has_wildcard, size_of
+from asyncpipe.storage.config import File, Pin, Storage
+from asyncpipe.storage.names import Glob, needs_listing, parse
+from asyncpipe.storage.patterns import Size, checked_glob, has_wildcard
+from asyncpipe.storage.portal import OwnPortal, Portal
 from asyncpipe.storage.reply import NotFound
 
-_FIXED = re.compile(r"[^*?[{]*")
-_SUFFIX = re.compile(r"\.\d*[a-z]\w*(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
-_SHARD_NUMBER = re.compile(r"[-_]\d{5,}$")
-_MOST_LOOKED_UP = 16
-_MANY_IN_A_FOLDER = 1000
+__all__ = ["Glob", "list_entries", "parse", "resolve"]
+
+T = TypeVar("T")
 
 
-class Glob(NamedTuple):
-    """What only a listing can turn into files.
-
-    A pattern that ends with a slash means the data files of a folder. One with neither that nor
-    a wildcard means the file of that name if there is one, and otherwise the folder.
-    """
-
-    pattern: str
-    storage: Storage
-    root: str | None = None  # For `File.root`.
-    group: str = ""  # Of the globs that share one, only one needs to match.
-
-
-def check_expansion(texts: Iterable[str]) -> None:
-    """Refuses patterns whose braces give too much between them, before any is expanded."""
-    total = Size()
-    for text in texts:
-        if "{" in text and not isinstance(text, File):
-            path, mark, query = text.partition("?") if is_web(text) else (text, "", "")
-            if is_local(text) and os.path.lexists(os.path.expanduser(local.path_of(text))):
-                continue
-            if (size := size_of(path).times(Size(1, len(mark + query)))).names > 1:
-                total = total.plus(size)
-
-
-def parse(text: str, storage: Storage) -> Sequence[File | Glob]:
-    """All that can be known without a listing."""
-    return parse_all([text], storage)
-
-
-def parse_all(texts: Sequence[str], storage: Storage) -> list[File | Glob]:
-    """The same for several texts. A `File` among them stays as it is."""
-    check_expansion(texts)
-    entries: list[File | Glob] = []
-    typed = []  # The places of plain names, any of which may be a folder's.
-    for text in texts:
-        if isinstance(text, File):
-            entries.append(text)
-            continue
-        for entry in _expanded(text, storage):
-            if isinstance(entry, File):
-                typed.append((len(entries), entry))
-            entries.append(entry)
-    on_disk = _folders_among([file for _, file in typed if is_local(file)])
-    for place, file in typed:
-        root = str(file) if file.root is None else file.root
-        if file in on_disk:
-            entries[place] = Glob(file + "/", storage, root)
-        elif len(typed) <= _MOST_LOOKED_UP and _may_be_a_folder(file):
-            entries[place] = Glob(str(file), storage, root)
-    return entries
-
-
-def _expanded(text: str, storage: Storage) -> Sequence[File | Glob]:
-    if not text:
-        raise ArgumentError("a file's name cannot be empty")
-    if is_web(text):  # HTTP has no listing, and a query belongs to the server.
-        path, mark, query = text.partition("?")
-        root = _root(path) if "{" in path else None
-        return [File(name + mark + query, storage, root) for name in expand_braces(path)]
-    if is_local(text):
-        text = os.path.expanduser(local.path_of(text))
-        if "{" in text and os.path.lexists(text):
-            return [File(text.rstrip("/"), storage)]
-        if has_wildcard(text) and os.path.isdir(text):
-            return [File(text.rstrip("/"), storage)]
-    elif not cloud.split(text)[1]:
-        text = text.rstrip("/") + "/"
-    names = expand_braces(text)
-    if names == [text] and not _needs_listing(text):
-        return [File(text, storage)]
-    root = _root(text)
-    return [
-        Glob(name, storage, root, _SUFFIX.sub("", name) if len(names) > 1 else "")
-        if _needs_listing(name)
-        else File(name, storage, root)
-        for name in names
-    ]
-
-
-def _needs_listing(name: str) -> bool:
-    return name.endswith("/") or has_wildcard(name)
-
-
-def _root(pattern: str) -> str:
-    """The folder in which the first wildcard or brace stands."""
-    folder, slash, _ = _FIXED.findall(pattern)[0].rpartition("/")
-    return str(folder or slash)
-
-
-def _may_be_a_folder(file: File) -> bool:
-    """Only a request can tell, so it is made only for names that do not look like a file's."""
-    if is_local(file) or is_web(file):
-        return False
-    return not (folders.has_suffix(file) or _SHARD_NUMBER.search(file))
-
-
-def _folders_among(paths: list[File]) -> set[str]:
-    """A parent of many is listed instead, which is much quicker on a network's disk."""
-    if len(paths) < _MANY_IN_A_FOLDER:
-        return set(filter(os.path.isdir, paths))
-    places = [os.path.split(str(path)) for path in paths]
-    below: dict[str, set[str]] = {}
-    for parent, count in Counter(parent for parent, _ in places).items():
-        if count >= _MANY_IN_A_FOLDER:
-            with suppress(OSError), os.scandir(parent or ".") as entries:
-                below[parent] = {entry.name for entry in entries if entry.is_dir()}
-    return {
-        path
-        for path, (parent, name) in zip(paths, places, strict=True)
-        if (name in below[parent] if parent in below else os.path.isdir(path))
-    }
+async def list_entries(context: Context, entries: Sequence[File | Glob]) -> list[File]:
+    """The files of each entry, in order."""
+    async with aclosing(Portal(asyncio.get_running_loop(), context)) as portal:
+        return await off_loop(_Listing(portal).files, entries)
 
 
 def resolve(entries: Sequence[File | Glob]) -> list[File]:
-    """The files of each entry, in order. This blocks."""
-    files: list[File] = []
-    buckets = Buckets()
-    listed: dict[Glob, list[File]] = {}
-    repeated = Size()
-    for entry in entries:
-        if isinstance(entry, File):
-            files.append(entry)
-            continue
-        if entry in listed:  # Braces such as {,}{,} give one glob many times.
-            repeated = repeated.plus(Size(len(listed[entry])))
+    """The same outside a run. This blocks."""
+    with closing(_Listing(None)) as listing:
+        return listing.files(entries)
+
+
+class _Listing:
+    """Works on a thread. It reaches the Hub and remote zips through the loop."""
+
+    def __init__(self, portal: Portal | None) -> None:
+        self._portal = portal
+        self._buckets = Buckets()
+        self._trees: dict[tuple[str, bool], dict[str, Pin]] = {}
+        self._pins: dict[tuple[str, str], Pin] = {}
+
+    def _call(self, fn: Callable[..., Awaitable[T]], *args: Any) -> T:
+        self._portal = self._portal or OwnPortal()
+        return self._portal.call(fn, *args)
+
+    def close(self) -> None:
+        if isinstance(self._portal, OwnPortal):
+            self._portal.close()
+
+    def files(self, entries: Sequence[File | Glob]) -> list[File]:
+        files: list[File] = []
+        listed: dict[Glob, list[File]] = {}
+        repeated = Size()
+        for entry in entries:
+            if isinstance(entry, File):
+                files.append(self._pinned(entry))
+                continue
+            if entry in listed:  # Braces such as {,}{,} give one glob many times.
+                repeated = repeated.plus(Size(len(listed[entry])))
+            else:
+                listed[entry] = self._files_of(entry)
+            files += listed[entry]
+        matched = {glob.group for glob, found in listed.items() if found and glob.group}
+        for glob, found in listed.items():
+            if not found and glob.group not in matched:
+                raise _no_match(glob.pattern)
+        return files
+
+    def _pinned(self, file: File) -> File:
+        """A file of the Hub takes the run's commit with it, also to other processes."""
+        storage = file.storage
+        if not is_hub(file) or file.pin or (storage.cache_dir and not storage.revalidate):
+            return file
+        if (key := hub.split(file)[:2]) not in self._pins:
+            self._pins[key] = Pin(self._call(hub.commit_of, file))
+        pinned = File(file)
+        pinned.pin = self._pins[key]
+        return pinned
+
+    def _files_of(self, entry: Glob) -> list[File]:
+        pattern, storage, root, _ = entry
+        if needs_listing(pattern):
+            files = sorted(set(self._matching(pattern, storage)))
+            for file in files:
+                file.root = root
+            return files
+        in_bucket = not (is_local(pattern) or is_hub(pattern))
+        if not (in_bucket and self._buckets.has(pattern, storage)) and (
+            files := self._files_of(entry._replace(pattern=pattern + "/"))
+        ):
+            return files
+        # One that is missing is the reader's to report or skip.
+        return [self._pinned(File(pattern, storage, None if root == pattern else root))]
+
+    def _matching(self, pattern: str, storage: Storage) -> list[File]:
+        files: list[File] = []
+        for name, inner in zips.splits(pattern):
+            if not is_web(name) and has_wildcard(name):
+                for archive in self._outside_zips(name, storage):
+                    files += self._members(archive, inner) or ()
+            elif (members := self._members(self._pinned(File(name, storage)), inner)) is not None:
+                return files + members
+        return files if is_web(pattern) else files + self._outside_zips(pattern, storage)
+
+    def _members(self, archive: File, pattern: str) -> list[File] | None:
+        """None if there is no such archive, though there may be a folder of its name."""
+        try:
+            if is_local(archive):
+                directory = local_zips.directory_of(archive)
+            else:
+                directory = self._call(archives.directory_of, archive)
+        except NotFound:
+            if is_web(archive):
+                raise
+            return None
+        if directory is None:
+            return None
+        files = []
+        for name in [pattern] if pattern in directory else _select(pattern, directory):
+            file = File(zips.joined(archive, name), archive.storage)
+            file.member = directory[name]
+            if archive.pin:
+                file.pin = archive.pin
+            files.append(file)
+        return files
+
+    def _outside_zips(self, pattern: str, storage: Storage) -> list[File]:
+        if is_hub(pattern):
+            return self._on_hub(checked_glob(pattern), storage)
+        if not is_local(pattern):
+            names = self._buckets.matching(checked_glob(pattern), storage)
+        elif os.path.isfile(pattern):
+            names = [pattern]
         else:
-            listed[entry] = _matching(entry, buckets)
-        files += listed[entry]
-    matched = {glob.group for glob, found in listed.items() if found and glob.group}
-    for glob, found in listed.items():
-        if not found and glob.group not in matched:
-            raise _no_match(glob.pattern)
-    return files
+            try:
+                names = folders.on_disk(checked_glob(pattern))
+            except OSError as error:
+                raise local.failure(error.filename or pattern, error) from None
+        return [File(name, storage) for name in names]
+
+    def _on_hub(self, pattern: str, storage: Storage) -> list[File]:
+        path = hub.split(pattern).path
+        repo, parts = pattern[: len(pattern) - len(path)], path.split("/")
+        fixed = next((n for n, part in enumerate(parts) if has_wildcard(part)), len(parts) - 1)
+        folder = repo + "/".join(parts[:fixed])
+        is_deep = fixed < len(parts) - 1 or parts[-1] in ("", "**")
+        if (key := (folder, is_deep)) not in self._trees:
+            self._trees[key] = self._call(hub.files_in, File(folder, storage), is_deep)
+        files, tree = [], self._trees[key]
+        for name in [path] if path in tree else _select(path, tree):
+            files.append(file := File(repo + name, storage))
+            file.pin = tree[name]
+        return files
+
+
+def _select(pattern: str, names: dict[str, Any]) -> list[str]:
+    return folders.select(checked_glob(pattern), names)
 
 
 def _no_match(pattern: str) -> NotFound:
-    if pattern.endswith("/"):
+    if shown(pattern).endswith("/"):
         return NotFound(f"there is no data file in {shown(pattern)}, or no such folder")
     return NotFound(f"no file matches {shown(pattern)}")
-
-
-def _matching(entry: Glob, buckets: Buckets) -> list[File]:
-    pattern, storage, root, _ = entry
-    if not _needs_listing(pattern):
-        is_file = buckets.has(pattern, storage)
-        found = [] if is_file else _matching(entry._replace(pattern=pattern + "/"), buckets)
-        # One that is missing is the reader's to report or skip.
-        return found or [File(pattern, storage, None if root == pattern else root)]
-    if not is_local(pattern):
-        names = buckets.matching(checked_glob(pattern), storage)
-    elif os.path.isfile(pattern):
-        names = [pattern]
-    else:
-        try:
-            names = folders.on_disk(checked_glob(pattern))
-        except OSError as error:
-            raise local.failure(error.filename or pattern, error) from None
-    return [File(name, storage, root) for name in sorted(set(names))]

@@ -5,46 +5,21 @@ import os
 import stat
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from io import BufferedReader
 from typing import Any, TypeVar
-from urllib.parse import unquote
 
 from asyncpipe.core import descriptors
-from asyncpipe.core.errors import StorageError
-from asyncpipe.core.locations import digest
 from asyncpipe.core.threads import POOL, off_loop
+from asyncpipe.storage import local_zips, zips
 from asyncpipe.storage.config import File, Storage
-from asyncpipe.storage.reply import BLOCK, Forbidden, NotFound, changed, too_large
+from asyncpipe.storage.paths import READ_ONLY
+from asyncpipe.storage.paths import failure as failure
+from asyncpipe.storage.paths import path_of as path_of
+from asyncpipe.storage.paths import version_of as version_of
+from asyncpipe.storage.reply import BLOCK, changed, too_large
 
 Opened = TypeVar("Opened", bound="LocalStream | None")
-
-_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-
-
-def path_of(location: str) -> str:
-    if location[:7].lower() != "file://":
-        return location
-    host, slash, path = location[7:].partition("/")
-    if host not in ("", "localhost"):
-        raise StorageError(f"{location} names a host: write file:///path, with three slashes")
-    return unquote(path if os.name == "nt" else slash + path, errors="surrogateescape")
-
-
-def version_of(status: os.stat_result) -> str:
-    # A pipe's time changes with every write.
-    return digest(status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else ""
-
-
-def failure(file: str, error: OSError) -> StorageError:
-    if isinstance(error, StorageError):
-        return error
-    kinds = {FileNotFoundError: NotFound, PermissionError: Forbidden}
-    hint = f"; for its files write {file}/" if isinstance(error, IsADirectoryError) else ""
-    if descriptors.is_out_of_descriptors(error):
-        hint = f"; {descriptors.ADVICE}"
-    ours = kinds.get(type(error), StorageError)(f"cannot read {file}: {error.strerror}{hint}")
-    ours.errno = error.errno
-    return ours
 
 
 def look_at(file: str) -> os.stat_result:
@@ -58,11 +33,22 @@ def open_to_read(path: str) -> BufferedReader:
     return descriptors.retrying(lambda: open(path, "rb"))
 
 
+def read_any(location: str, storage: Storage) -> tuple[bytes, Callable[[], str]]:
+    """The bytes of a file or of a zip's member, and a function that gives its version."""
+    if not (zips.may_be_member(location) and (found := local_zips.find(location))):
+        data, status = read_whole(location, storage)
+        return data, partial(version_of, status)
+    archive, member = found
+    if max(member.size, member.packed) > storage.max_object_size:
+        raise too_large(File(location, storage))
+    return local_zips.read(location, archive, member), lambda: member.version
+
+
 def read_whole(location: str, storage: Storage) -> tuple[bytes, os.stat_result]:
     """A file's bytes and status in four system calls, since each one gives up the GIL."""
     limit = storage.max_object_size
     try:
-        descriptor = descriptors.retrying(os.open, path_of(location), _READ_ONLY)
+        descriptor = descriptors.retrying(os.open, path_of(location), READ_ONLY)
         try:
             status = os.fstat(descriptor)
             size = status.st_size
@@ -86,6 +72,13 @@ def read_whole(location: str, storage: Storage) -> tuple[bytes, os.stat_result]:
 
 def read_small(file: File, limit: int) -> tuple[bytes, str] | None:
     """The bytes and version of a regular file of at most `limit` bytes; None for any other."""
+    if ".zip" in file.lower():
+        if found := local_zips.find(file):
+            archive, member = found
+            is_small = 0 < member.size <= limit
+            return (local_zips.read(file, archive, member), member.version) if is_small else None
+        if zips.is_zip(file):
+            return None
     status = look_at(file)  # Before opening, which would disturb the writer of a pipe.
     if not (stat.S_ISREG(status.st_mode) and 0 < status.st_size <= limit):
         return None

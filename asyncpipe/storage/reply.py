@@ -94,14 +94,24 @@ class Reply(NamedTuple):
     encoding: str = ""
     framed: bool = True  # A broken connection cannot pass for the end of the body.
     personal: bool = False  # Other request headers may get other content from the same URL.
+    link: str = ""  # The Link header, which names the next page of a listing.
 
     @property
     def can_confirm_end(self) -> bool:
         return self.ranged and self.stamp.trusted
 
 
+class Route:
+    """Where the redirects for a file last led, so that further requests can go straight there."""
+
+    url = ""
+    etag = ""  # The file's hash, if a redirect of the Hub's told it.
+
+
 class Backend(Protocol):
-    async def get(self, file: File, byte_range: ByteRange | None, unless: str) -> Reply:
+    async def get(
+        self, file: File, byte_range: ByteRange | None, unless: str, route: Route, /
+    ) -> Reply:
         """One attempt. `unless` is an entity tag, or empty."""
 
 

@@ -4,7 +4,7 @@ import asyncio
 import importlib
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from asyncpipe.core.context import Context
 from asyncpipe.core.locations import is_web
@@ -16,6 +16,8 @@ from asyncpipe.storage.http import Http
 from asyncpipe.storage.quota import Quota
 from asyncpipe.storage.reply import BLOCK, Backend
 from asyncpipe.storage.watchdog import Watchdog
+
+T = TypeVar("T")
 
 _MOST_KEPT = 64  # A service may be sent the names of any number of buckets.
 
@@ -37,7 +39,7 @@ class Session:
         self.block_size = BLOCK  # For the next request, whose connection buffers two such blocks.
         self._transport: Any = None
         self._http: Http | None = None
-        self._backends: dict[Hashable, Backend] = {}
+        self._backends: dict[Hashable, Any] = {}
         self._loading = asyncio.Lock()
         self._watchdogs: dict[float | None, Watchdog] = {}
         self._caches: dict[tuple[str, int], FileCache] = {}
@@ -49,6 +51,9 @@ class Session:
             root = cloud.split(file)[0]
             key = root, repr(storage.options)
             return await self._load(key, partial(cloud.Bucket, root, storage))
+        return await self.web(storage)
+
+    async def web(self, storage: Storage) -> Http:
         if storage.client is not None:
             return await self._load(storage.client, partial(_client_backend, storage.client))
         if self._http is None:
@@ -58,14 +63,15 @@ class Session:
         self._transport.block_size = self.block_size
         return self._http
 
-    async def _load(self, key: Hashable, make: Callable[[], Backend]) -> Backend:
+    async def _load(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._backends:
             async with self._loading:
                 if key not in self._backends:
                     if len(self._backends) >= _MOST_KEPT:
                         del self._backends[next(iter(self._backends))]
                     self._backends[key] = await off_loop(make)
-        return self._backends[key]
+        found: T = self._backends[key]
+        return found
 
     def watchdog(self, timeout: float | None) -> Watchdog:
         if timeout not in self._watchdogs:

@@ -30,6 +30,7 @@ class Act:
     cut: int | None = None  # Send only this many bytes of the body; -1 is not even the headers.
     how: str = "close"  # After a cut: "close", "reset" or "stall".
     ranges: bool = True
+    range_status: int = 206  # With another, the reply does not say that it is a range.
     validators: tuple = ("ETag", "Last-Modified")
     gzip: str = ""  # "stored": ranges count encoded bytes; "dynamic": the range is encoded.
     framing: str = "length"  # Or "chunked", or "close".
@@ -152,8 +153,9 @@ class _Handler(BaseHTTPRequestHandler):
             start, stop = int(span[1]), min(int(span[2] or len(body)) + 1, len(body))
             if start >= len(body):
                 return 416, {"Content-Range": f"bytes */{len(body)}"}, b""
-            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(body)}"
-            status, body = 206, body[start:stop]
+            if act.range_status == 206:
+                headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(body)}"
+            status, body = act.range_status, body[start:stop]
         if act.gzip == "dynamic":  # Other bytes each time, for the same content.
             body = gzip.compress(body, 1 + len(self.server.requests) % 9)
         return status, headers, body

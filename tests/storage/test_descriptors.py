@@ -13,7 +13,7 @@ import pytest
 import asyncpipe as ap
 from asyncpipe.core import descriptors
 from asyncpipe.core.descriptors import is_out_of_descriptors
-from asyncpipe.storage import reader
+from asyncpipe.storage import plain
 from asyncpipe.storage.quota import Quota
 from asyncpipe.storage.reader import open_file
 from asyncpipe.tuning.controller import controller_for
@@ -67,7 +67,7 @@ async def test_idle_connections_to_many_hosts_are_closed(few, context):
 
 @pytest.mark.parametrize("place", ["disk", "server", "cache", "server without ranges"])
 async def test_more_open_files_than_the_share(few, context, server, tmp_path, monkeypatch, place):
-    monkeypatch.setattr(reader, "BLOCK", 7000)
+    monkeypatch.setattr(plain, "BLOCK", 7000)
     monkeypatch.setattr("asyncpipe.storage.local.BLOCK", 7000)
     (tmp_path / "a").write_bytes(DATA)
     server.always = Act(ranges=place != "server without ranges")

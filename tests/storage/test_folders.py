@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import asyncpipe as ap
-from asyncpipe.storage import folders, listing
+from asyncpipe.storage import folders, names
 
 DATA = ["_k=1/e.txt", "a.txt", "b/c/d.txt", "b/license_plate.txt", "k=v/part-0"]
 OTHER = [
@@ -16,8 +16,8 @@ OTHER = [
 ]  # fmt: skip
 
 
-def make(*names):
-    for path in map(Path, names):
+def make(*paths):
+    for path in map(Path, paths):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{path.name}\n")
 
@@ -62,7 +62,7 @@ def test_a_folder_without_data_is_an_error():
 
 
 def test_folders_are_found_among_many_names(monkeypatch):
-    monkeypatch.setattr(listing, "_MANY_IN_A_FOLDER", 3)
+    monkeypatch.setattr(names, "_MANY_IN_A_FOLDER", 3)
     make("s/0", "s/1/a", "s/2", "t/b")
     assert list(ap.list_files(["s/{0..2}", "t"])) == ["s/0", "s/1/a", "s/2", "t/b"]
 
@@ -114,13 +114,13 @@ def test_a_disk_cache_follows_a_folder_that_a_lane_lists():
 def test_globs_agree_with_the_standard_library_on_disk_and_in_a_list():
     rng = random.Random(0)
     places = [rng.choices(["a", "ab", ".h", "_p"], k=rng.randrange(4)) for _ in range(80)]
-    names = {"/".join([*place, rng.choice(["x.t", "y.u", ".z", "_w"])]) for place in places}
-    make(*names)
+    paths = {"/".join([*place, rng.choice(["x.t", "y.u", ".z", "_w"])]) for place in places}
+    make(*paths)
     for _ in range(200):
         above = rng.choices(["*", "**", "a", "a*", ".*", "[_a]?"], k=rng.randrange(3))
         pattern = "/".join([*above, rng.choice(["*", "**", "*.t", "x.t", ".*"])])
         expected = set(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-        assert set(folders.on_disk(pattern)) == set(folders.select(pattern, names)) == expected
+        assert set(folders.on_disk(pattern)) == set(folders.select(pattern, paths)) == expected
         if "**" not in above:
             folder = "".join(f"{part}/" for part in above)
-            assert set(folders.on_disk(folder)) == set(folders.select(folder, names))
+            assert set(folders.on_disk(folder)) == set(folders.select(folder, paths))

@@ -65,7 +65,7 @@ async def test_another_origin_gets_the_range_and_nothing_else(
     other_server.plan = [Act(cut=5000)]
     url = server.url.replace("//", "//me:hush@") + "/a"
     assert await read(context, url, client=client, headers={"X-Key": "hush"}) == DATA
-    assert [request.headers["x-key"] for request in server.requests] == ["hush"] * 2
+    assert [request.headers["x-key"] for request in server.requests] == ["hush"]
     assert [request.start for request in other_server.requests] == [0, 4999]
     for request in other_server.requests:
         assert request.target == "/real" + SIGNED

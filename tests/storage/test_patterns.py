@@ -6,7 +6,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.core.errors import ArgumentError
-from asyncpipe.storage.listing import check_expansion
+from asyncpipe.storage.names import check_expansion
 from asyncpipe.storage.patterns import expand_braces, matches
 
 
