@@ -18,6 +18,7 @@ from asyncpipe.core.errors import StateError
 from asyncpipe.core.locations import identity, shown
 
 _PRIME = (1 << 47) - 115  # Small enough for JSON readers that hold numbers as doubles.
+_ASIDE = ("history", "newest", "owed")  # Parts of a note that are not on the way to its position.
 
 
 class History(NamedTuple):
@@ -89,7 +90,7 @@ def history_of(state: State) -> History:
         part = unseen.pop()
         if type(part) is dict:
             total = total.plus(part["history"])
-            unseen += [value for key, value in part.items() if key != "history"]
+            unseen += [value for key, value in part.items() if key not in _ASIDE]
         elif isinstance(part, (list, tuple)):
             unseen += part
     return total

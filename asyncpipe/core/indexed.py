@@ -4,90 +4,58 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
+from asyncpipe.core import cuts, handover
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
+from asyncpipe.core.cuts import Cut, Deal, Piece
 from asyncpipe.core.errors import StateError
 from asyncpipe.core.faults import locate
+from asyncpipe.core.handover import ENDED, Change, Former
 from asyncpipe.core.meter import Meter
-from asyncpipe.core.node import Node
+from asyncpipe.core.node import ENDLESS, INDEX_HINT, Node
+from asyncpipe.core.order import Indices as Indices
+from asyncpipe.core.order import Order as Order
 from asyncpipe.core.pace import Pace
 from asyncpipe.core.scope import is_our_cancel
 from asyncpipe.core.split import Places
+from asyncpipe.core.taking import Index as Index
+from asyncpipe.core.taking import Lookahead
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    Indices = NDArray[np.int64]
-
-
-class _State(NamedTuple):
-    position: int
-    tag: State
+_ANY_TAG = "any"  # No rank was in the midst of this pass, so none had a tag for it.
 
 
-def _same(positions: Indices) -> Indices:
-    return positions
+class Position(NamedTuple):
+    """An indexed stage's state. It is stored without `cuts` while there are none."""
 
-
-class Order(NamedTuple):
-    """Which of the source's elements stands at each position. A checkpoint must match `tag`."""
-
-    length: int
+    given: int = 0
     tag: State = None
-    locate: Callable[[Indices], Indices] = _same
+    cuts: tuple[Cut, ...] = ()
 
-    def through(self, length: int, move: Callable[[Indices], Indices]) -> Order:
-        """The order whose position p is this one's `move(p)`."""
-        return self._replace(length=length, locate=lambda positions: self.locate(move(positions)))
+    def stored(self) -> State:
+        return self if self.cuts else self[:2]
 
-    def indices(self, start: int, count: int) -> Indices:
-        return self.locate(np.arange(start, min(start + count, self.length), dtype=np.int64))
-
-    def resume(self, state: State) -> int:
-        saved = _State(*state) if state else _State(0, self.tag)
-        if saved.tag != self.tag:
+    @classmethod
+    def resumed(cls, state: State, order: Order) -> Position:
+        saved = cls(*state) if state else cls(0, order.tag)
+        if saved.tag == _ANY_TAG:
+            return saved._replace(tag=order.tag)
+        if saved.tag != order.tag:
             raise StateError(
                 "cannot resume: the source's files or length have changed since the state was "
                 "saved. Restore them, or start the epoch again with iterate(epoch=state['epoch'])"
             )
-        return int(saved.position)
+        return saved
 
-    def after(self, start: int, step: int = 1) -> After:
-        return partial(_state, start, step, self.length, self.tag)
-
-    def after_own(self, place: Places, start: int) -> After:
-        """For one worker's elements, of which this chunk's first is number `start`."""
-        return partial(_own_state, place, start, self.tag)
+    def after(self, start: int, place: Places | None = None) -> After:
+        """For a chunk that starts at `start`, which `place` maps if it is one worker's part."""
+        return partial(_state, self, start, place)
 
 
-def _own_state(place: Places, start: int, tag: State, index: int) -> State:
-    return _State(place(start + index) + 1, tag)
-
-
-def _state(start: int, step: int, length: int, tag: State, index: int) -> State:
-    return _State(min(start + (index + 1) * step, length), tag)
-
-
-def elements_given(state: State) -> int:
-    return _State(*state).position if state else 0
-
-
-def rewound(state: State) -> State:
-    return state and _State(*state)._replace(position=0)
-
-
-class Index(NamedTuple):
-    """An indexed stage in one pass. `take` gives the elements at some indices, or the first few."""
-
-    order: Order
-    take: Callable[[Indices], Awaitable[Block]]
-    element_bytes: int = 1
-    least: int = 1  # How many to ask for at once.
+def _state(saved: Position, start: int, place: Places | None, index: int) -> State:
+    return saved._replace(given=(place(start + index) if place else start + index) + 1).stored()
 
 
 def at_once(take: Callable[[Indices], Block]) -> Callable[[Indices], Awaitable[Block]]:
@@ -97,6 +65,22 @@ def at_once(take: Callable[[Indices], Block]) -> Callable[[Indices], Awaitable[B
         return take(indices)
 
     return taking
+
+
+async def index_of(node: Node, context: Context) -> Index:
+    assert isinstance(node, Indexed)
+    return await node.index(context)
+
+
+def require_index(what: str, source: Node, way_out: str = "") -> None:
+    if not source.indexable:
+        hint = INDEX_HINT if source.could_have_index else "Put it before that stage"
+        raise ArgumentError(
+            f"{what} needs an indexed source (range, a sequence, arrays, a file list or a reader "
+            f"with an index), and this is {source.name}. {hint}{way_out}"
+        )
+    if source.length == ENDLESS:
+        raise ArgumentError(f"{what} needs a source that ends: put it before repeat()")
 
 
 class Indexed(Node):
@@ -112,40 +96,99 @@ class Indexed(Node):
         return []
 
     async def run(self, context: Context, state: State) -> Stream:
-        order, take, element_bytes, least = await self.index(context)
-        position, upstream, pace = order.resume(state), self.meters(context.meter), Pace(context)
+        earlier = Position(*state or ()).cuts
+        index = await (self._index_after(context, earlier) if earlier else self.index(context))
+        order, take, element_bytes, least, _ = index
+        saved, upstream = Position.resumed(state, order), self.meters(context.meter)
+        position, pace, place = saved.given, Pace(context), None
         if split := context.lineage.split:
             left, place = max(0, order.length - position), split.places(position)
-            whole, order = order, order.through(position + split.own_among(left), place)
+            order = order.through(position + split.own_among(left), place)
             next_start = split.start + left
             if order.tag not in split.tags:
                 split.tags.append(order.tag)
+        needed = order.length if self.needs.most is None else position + self.needs.most
+        lookahead = Lookahead(index._replace(order=order), position, needed)
         while position < order.length:
             context.stop.check()
             count = 1 if self.traits.on_demand else max(least, pace.next_size(element_bytes))
+            if position < needed:
+                count = min(count, needed - position)
             try:
-                items = await take(order.indices(position, count))
+                items = await take(await lookahead.indices(position, count))
             except BaseException as error:
                 if is_our_cancel(error):
                     raise
-                where = place(position) if split else position
+                where = place(position) if place else position
                 raise locate(error, context, f"at element {where}")  # noqa: B904
             for meter in upstream:
                 meter.elements += len(items)
-            after = whole.after_own(place, position) if split else order.after(position)
-            yield Chunk(items, after)
-            position += len(items)
+            if len(items):
+                yield Chunk(items, saved.after(position, place))
+            position += len(items) or 1
             del items
         if split:
             split.start = next_start
 
+    def hand_over(self, states: list[State], change: Change) -> State:
+        if not change.ranks_differ(self):
+            return super().hand_over(states, change)
+        self.check_can_deal_again()
+        saved = [Position(cuts.ALL) if each is ENDED else Position(*each or ()) for each in states]
+        started = [Position(*each) for each in handover.started(states)]
+        if len({repr(each.cuts) for each in started}) > 1:
+            raise handover.refusal("the states are not all from the same run of the job")
+        if not started:
+            return Position(0, _ANY_TAG, ([each.given for each in saved],))
+        earlier = started[0].cuts or ([[change.dealt]] if change.dealt else [])
+        # Machines with copies of their own have other tags, and a rank is likely to stay on its own.
+        own = saved[change.rank % len(saved)]
+        tag = (own if own in started else started[0]).tag
+        return Position(0, tag, (*earlier, [each.given for each in saved]))
+
+    def check_can_deal_again(self) -> None:
+        if self.length == ENDLESS:
+            raise handover.refusal(f"{self.name} follows shard, and has no end")
+        if self.traits.unseeded:
+            raise handover.refusal(f"{self.traits.unseeded} follows shard, and has no seed")
+
+    async def _index_after(self, context: Context, earlier: tuple[Cut, ...]) -> Index:
+        """This rank's share of what other ranks have left."""
+        known: dict[int, Index] = {}
+
+        async def index(source: int) -> Index:
+            if source not in known:
+                known[source] = await self.piece_source(context, source, len(earlier[0]))
+            return known[source]
+
+        pieces = (await self.deal(index, earlier)).share(self.traits.shards[0][1])
+        return await cuts.index_of(pieces or [Piece(next(iter(known)), range(0))], index)
+
+    async def piece_source(self, context: Context, source: int, first_ranks: int) -> Index:
+        """What a `Piece` refers to. Here, this stage on one of the first ranks."""
+        return await index_of(handover.as_before(self, Former(first_ranks, source)), context)
+
+    async def deal(
+        self, index: Callable[[int], Awaitable[Index]], earlier: tuple[Cut, ...]
+    ) -> Deal:
+        pieces = []
+        for rank, given in enumerate(earlier[0]):
+            length = (await index(rank)).order.length
+            pieces.append(Piece(rank, range(length if given == cuts.ALL else given, length)))
+        ranks = [*map(len, earlier[1:]), self.traits.shards[0][0]]
+        remainder = next(each for each in self.walk() if each.traits.shards).settings["remainder"]
+        deal = Deal(pieces, range(0), ranks[0], remainder)
+        for cut, count in zip(earlier[1:], ranks[1:], strict=True):
+            deal = deal.after(cut, None, count)
+        return deal
+
 
 class Reordering(Indexed):
-    """A stage that is indexed, by `reorder`, if its input is. Otherwise it runs as `stream`."""
+    """A stage that is indexed, by `reorder`, if its input can be. Otherwise it runs as `stream`."""
 
     def __init__(self, source: Node, **settings: object) -> None:
         super().__init__(source, **settings)
-        self.indexed = source.indexed
+        self.indexed = source.indexable
 
     def reorder(self, context: Context, order: Order) -> Order:
         raise NotImplementedError
@@ -153,18 +196,61 @@ class Reordering(Indexed):
     def stream(self, context: Context, state: State) -> Stream:
         raise NotImplementedError
 
+    def hand_over_stream(self, states: list[State], change: Change) -> State:
+        raise NotImplementedError
+
     def upstream(self, context: Context) -> Context:
         return context
 
+    def _goes_by_index(self, version: int) -> bool:
+        """In the positions of format version 1, no stage after a `Joining` did."""
+        return self.indexed and (version > 1 or not any(each.joins for each in self.walk()))
+
     def run(self, context: Context, state: State) -> Stream:
-        return super().run(context, state) if self.indexed else self.stream(context, state)
+        if self._goes_by_index(context.lineage.version):
+            return super().run(context, state)
+        if self.indexed and context.lineage.split:
+            raise StateError("this state needs prefetch(concurrency=1) until its epoch has ended")
+        return self.stream(context, state)
+
+    def hand_over(self, states: list[State], change: Change) -> State:
+        if self._goes_by_index(change.version):
+            return super().hand_over(states, change)
+        return self.hand_over_stream(states, change)
 
     async def index(self, context: Context) -> Index:
-        assert isinstance(self.source, Indexed)
-        index = await self.source.index(self.upstream(context))
+        index = await index_of(self.source, self.upstream(context))
         return index._replace(order=self.reorder(context, index.order))
 
     def meters(self, own: Meter) -> list[Meter]:
         assert isinstance(self.source, Indexed)
         meter = own.child(0, self.source.name, self.source.kind)
         return [meter, *self.source.meters(meter)]
+
+
+class Joining(Indexed):
+    """A stage with an `index` if all its inputs have one, for the stages after it.
+
+    By itself it runs as `stream`, where its inputs work side by side, unless it sets `indexed`.
+    """
+
+    indexed = False
+
+    def __init__(self, *inputs: Node, **settings: object) -> None:
+        super().__init__(*inputs, **settings)
+        self.joins = all(source.indexable for source in inputs)
+
+    def stream(self, context: Context, state: State) -> Stream:
+        raise NotImplementedError
+
+    def hand_over_stream(self, states: list[State], change: Change) -> State:
+        raise NotImplementedError
+
+    def run(self, context: Context, state: State) -> Stream:
+        by_index = self.indexed and context.lineage.version > 1
+        return super().run(context, state) if by_index else self.stream(context, state)
+
+    def hand_over(self, states: list[State], change: Change) -> State:
+        if self.indexed and change.version > 1:
+            return super().hand_over(states, change)
+        return self.hand_over_stream(states, change)

@@ -16,5 +16,8 @@ class Lineage(NamedTuple):
     rounds: float = 0  # How often the repeats downstream will open this; 0 without one.
     before_shard: bool = False
     replayed: bool = False  # A stage downstream resumes by reading this one's output again.
-    dealt: int = 0  # Elements that an earlier set of ranks consumed in this epoch.
+    version: int = 2  # The checkpoint format in whose terms this pass began to count positions.
+    dealt: int = 0  # In version 1, the elements that an earlier set of ranks had consumed.
     split: Split | None = None  # This worker makes only its own part of the output.
+    ranks: int = 1  # A shard will deal this order out, so a block shuffle makes so many streams.
+    sliced: bool = False  # On the way there, take or skip keeps only a part of it.

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from asyncpipe.core import handover
 from asyncpipe.core.chunk import Chunk, State, Stream
 from asyncpipe.core.errors import ArgumentError, StateError
 from asyncpipe.core.randomness import Seed
@@ -13,6 +14,7 @@ from asyncpipe.core.traits import CONSUMER_NEEDS, Needs, Traits
 
 if TYPE_CHECKING:
     from asyncpipe.core.context import Context, Shared
+    from asyncpipe.core.handover import Change
 
 # On a thread: all that a node's `run` would give, or None unless that is little and has no fault.
 WholeReader = Callable[["Context"], Chunk | None]
@@ -20,6 +22,7 @@ WholeReader = Callable[["Context"], Chunk | None]
 ENDLESS = math.inf
 MOST_DEPTH = 128  # Each stage in a row takes a few frames of Python's stack.
 MOST_STAGES = 100_000
+INDEX_HINT = "Give the reader index=True, with no function between it and this"
 
 
 class Node:
@@ -36,8 +39,9 @@ class Node:
     storage: Any = None  # Through which it reaches the files that its elements name.
     seed: Seed | None = None
     indexed = False  # It is an `Indexed` that can give any element at once.
+    joins = False  # It is a `Joining` over such stages.
+    takes_back = False  # After resharding, its `leftovers` come in again as its input.
     servable = False  # It keeps the requests of a service apart.
-    reshards = False  # It implements `reshard`.
     splits = False  # It heeds `Lineage.split`, so several workers can share its work.
     keeps_history = False  # If it is replayed, its state tells of all the elements behind it.
     immovable = ""  # Why it cannot run in a worker process, with the way out.
@@ -70,7 +74,16 @@ class Node:
 
     def resume(self, context: Context, state: State) -> Stream:
         """How a context opens the stage."""
+        if type(state) is dict and "owed" in state:
+            return handover.resume(self, context, state)
         return self.run(context, state)
+
+    def measure(self) -> float | None:
+        """Its `length`, for a stage where that follows from its inputs' as they now stand."""
+        return self.length
+
+    def find_length(self) -> None:
+        """For a source whose length takes I/O to learn. It blocks, and is called only by `len`."""
 
     def needs_of_input(self, needs: Needs) -> Needs:
         # A stage that replays is itself a buffer of the user's.
@@ -80,8 +93,22 @@ class Node:
         """What a checkpoint must match. It is empty if the stage leaves no trace in one."""
         return describe(self.kind, self.settings)
 
+    def hand_over(self, states: list[State], change: Change) -> State:
+        """This rank's state, from those of the ranks before it. See `core/handover.py`."""
+        if self.reshards:
+            return self.reshard(states, change)[1]  # type: ignore[arg-type]
+        raise handover.refusal(f"{self.name} cannot hand over where it stands")
+
+    reshards = False
+
     def reshard(self, states: list[State], dealt: int) -> tuple[int, State]:
-        """From each old rank's state: how many elements have been dealt, and a new rank's state."""
+        return dealt, handover.convert(self, states, dealt)  # type: ignore[arg-type]
+
+    def owes(self, state: State) -> bool:
+        """Whether it holds elements there, which `leftovers` gives."""
+        return False
+
+    def leftovers(self, context: Context, state: State) -> Stream:
         raise NotImplementedError
 
     async def files(self, context: Context) -> list[Any]:
@@ -102,6 +129,15 @@ class Node:
     @property
     def source(self) -> Node:
         return self.inputs[0]
+
+    @property
+    def indexable(self) -> bool:
+        return self.indexed or self.joins
+
+    @property
+    def could_have_index(self) -> bool:
+        """Whether a reader upstream was made without `index=`."""
+        return any(source.could_have_index for source in self.inputs)
 
     def open_ahead(self, context: Context, state: State) -> Stream:
         """This node as the `Input` of a helper."""
@@ -180,17 +216,20 @@ class Plan:
 class Passing(Node):
     """A stage that changes neither the order nor the state, so a checkpoint does not name it."""
 
-    servable = reshards = True
+    servable = True
 
     def __init__(self, source: Node) -> None:
         super().__init__(source)
-        self.length = source.length
+        self.length = self.measure()
+
+    def measure(self) -> float | None:
+        return self.source.length
 
     def describe(self, needs: Needs = Node.needs) -> str:
         return ""
 
-    def reshard(self, states: list[State], dealt: int) -> tuple[int, State]:
-        return self.source.reshard(states, dealt)
+    def hand_over(self, states: list[State], change: Change) -> State:
+        return handover.convert(self.source, states, change)
 
 
 def known_lengths(nodes: Sequence[Node]) -> list[float] | None:

@@ -53,8 +53,16 @@ def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 def draws(key: int, start: int, count: int) -> NDArray[np.uint64]:
     """Numbers `start` to `start + count` of the stream that `key` names."""
-    counters = np.arange(start, start + count, dtype=np.uint64)
+    return draws_at(key, np.arange(start, start + count, dtype=np.uint64))
+
+
+def draws_at(key: int, counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return scramble(counters * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key))
+
+
+def fractions(drawn: NDArray[np.uint64]) -> NDArray[np.float64]:
+    """Draws as numbers from 0 up to, but without, 1."""
+    return (drawn >> np.uint64(11)) / 2**53
 
 
 def draws_below(bound: int, key: int, start: int, count: int) -> NDArray[np.int64]:

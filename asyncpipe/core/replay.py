@@ -58,7 +58,23 @@ def bookmark(oldest: Mark, newest: Mark) -> State:
         if is_outermost:
             del _working_out.states
     saved = Bookmark(oldest.position, first, newest.position, checksum(last))
-    return noted(saved, history_of(last).minus(history_of(first)))
+    history = history_of(last).minus(history_of(first))
+    if first is last:
+        return noted(saved, history)
+    return {"at": saved, "history": list(history), "newest": last}
+
+
+def trimmed(state: State, keeps_newest: bool) -> State:
+    """Only a hand-over needs the state at a bookmark's newest element, and none inside another."""
+    if isinstance(state, list | tuple):
+        return [trimmed(part, keeps_newest) for part in state]
+    if not isinstance(state, dict):
+        return state
+    if "newest" in state and keeps_newest:
+        return state | {"at": trimmed(state["at"], False), "newest": trimmed(state["newest"], True)}
+    if "newest" in state:
+        return noted(trimmed(state["at"], False), History(*state["history"]))
+    return {key: trimmed(part, keeps_newest and key == "at") for key, part in state.items()}
 
 
 def _state_of(mark: Mark) -> State:

@@ -19,6 +19,8 @@ class Traits(NamedTuple):
     varies: str = ""  # It changes with the epoch, and no repeat numbers its passes.
     reshuffled: bool = False  # Which elements come first changes with the epoch.
     repeats: bool = False
+    in_blocks: bool = False  # It reads indexed files.
+    has_gaps: bool = False  # Positions of an indexed source may turn out to be empty.
     needs_epoch: str = ""  # It must be run with iterate(epoch=...).
     ignores_epoch: str = ""  # It gives one order in every pass, unless those are numbered.
     unresumable: str = ""
@@ -60,6 +62,7 @@ class Needs(NamedTuple):
     lazy: bool = False  # Elements may stay in their source's arrays until the default collate.
     # Given the context, what makes the arrays of a batch as np.empty does.
     allocator: Callable[[Any], Callable[..., Any]] | None = None
+    consumer: Any = None  # The next stage, without its inputs, if that `takes_back` elements.
 
     def passed_on(self) -> Needs:
         """For the input of a stage that hands each element on before it asks for another."""

@@ -5,16 +5,19 @@ notes, so it is read as it is.
 """
 
 import json
+import zlib
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from asyncpipe.core import handover
 from asyncpipe.core.chunk import After, State
 from asyncpipe.core.context import Lineage
 from asyncpipe.core.errors import StateError
-from asyncpipe.core.history import checksum, history_of
+from asyncpipe.core.history import checksum
 from asyncpipe.core.node import Node, require_resumable, seeds_of
 from asyncpipe.core.randomness import Seed
+from asyncpipe.core.replay import trimmed
 from asyncpipe.plan import epochs, resharding
 from asyncpipe.plan.resharding import Saved
 
@@ -39,6 +42,8 @@ class Pass(NamedTuple):
     def save(self, received: tuple[After, int] | None) -> dict[str, Any]:
         require_resumable(self.node.traits.unresumable)
         position = self.position if received is None else received[0](received[1])
+        can_hand_over = bool(self.node.traits.shards or handover.mixes(self.node))
+        position = trimmed(position, can_hand_over)
         saved: dict[str, Any] = {
             "version": FORMAT_VERSION,
             "stages": self.node.signature(),
@@ -48,19 +53,25 @@ class Pass(NamedTuple):
             "dealt": self.lineage.dealt,
             "position": json.loads(json.dumps(position)),  # Shares nothing with the run.
         }
+        if self.lineage.version != FORMAT_VERSION:
+            saved["began_in"] = self.lineage.version
         saved["check"] = _check(saved)
         return saved
 
 
 def _check(saved: Saved) -> int:
     fields = [saved["epoch"], saved["seeds"], saved["dealt"], saved["position"]]
-    return checksum(fields if saved["version"] == 1 else [*fields, history_of(saved["position"])])
+    if saved["version"] == 1:
+        return checksum(fields)
+    return zlib.crc32(json.dumps([*fields, saved.get("began_in")], sort_keys=True).encode())
 
 
 def begin(node: Node, epoch: int | None, state: Any) -> list[Pass]:
     """Count a pass. There are several if only the lanes can tell which state is this rank's."""
     candidates = [] if state is None else _fitting(node, state)
     lineage = epochs.count_pass(node, epoch, candidates[0] if candidates else None)
+    if candidates:
+        lineage = lineage._replace(version=resharding.began_in(candidates[0]))
     seeds = {seed: seed.value for seed in seeds_of(node)}
     drawn = [seed for seed in seeds if seed.drawn]
     if any(len(saved["seeds"]) != len(drawn) for saved in candidates):
@@ -85,9 +96,8 @@ def _fitting(node: Node, state: Any) -> list[Saved]:
         if len({(each["epoch"], each["numbered"], each["dealt"]) for each in own}) > 1:
             raise several_fit()
         return own
-    if ranks := resharding.earlier_ranks(node, states):
-        dealt, position = resharding.redeal(node, ranks)
-        return [{**ranks[0], "dealt": dealt, "position": position}]
+    if converted := resharding.converted(node, states):
+        return [converted]
     pairs = zip_longest(states[0]["stages"], stages, fillvalue="nothing")
     then, now = next(pair for pair in pairs if pair[0] != pair[1])
     way_out = _WAY_OUT

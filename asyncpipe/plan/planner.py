@@ -17,6 +17,9 @@ def plan(node: Node, needs: Needs = CONSUMER_NEEDS, *, served: bool = False) -> 
     node.needs = needs
     if node.inputs:
         upstream = node.needs_of_input(needs)
+        if node.takes_back:
+            upstream = upstream._replace(consumer=node.copy())
+            upstream.consumer.inputs = ()
         node.inputs = tuple([plan(source, upstream, served=served) for source in node.inputs])
     if served:
         return variants.for_service(node)

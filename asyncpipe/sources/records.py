@@ -29,6 +29,8 @@ from asyncpipe.tuning.controller import Tuning
 class FileNode(Node):
     """The records of one file."""
 
+    could_have_index = True
+
     def __init__(self, kind: str, file: File, on_error: OnError, **settings: Any) -> None:
         self.kind = kind
         super().__init__(file=identity(file), **settings)
@@ -72,6 +74,8 @@ def _noted(file: str, version: str, after: After, index: int) -> State:
 
 class ReadFiles(Node):
     """One file after another, with the next ones opened early. `read(file, number)` reads one."""
+
+    could_have_index = True
 
     def __init__(self, files: ListFiles, read: Callable[[File, int], FileNode]) -> None:
         model = read(File(""), 0)

@@ -1,20 +1,23 @@
 """`mix`: each element from a pipeline that is drawn by weight."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncpipe.core import blocks
+from asyncpipe.core import blocks, handover
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.cursor import InputCursor
+from asyncpipe.core.handover import Change
 from asyncpipe.core.node import ENDLESS, Node, known_lengths
 from asyncpipe.core.randomness import draws
 from asyncpipe.core.stopping import Stopped
 from asyncpipe.core.traits import Needs
+from asyncpipe.stages.mix_by_cost import ByCost, Costed
 
 Choices = Any  # An array of the inputs that are drawn.
 
@@ -31,28 +34,48 @@ class Mix(Node):
     kind = "mix"
 
     def __init__(
-        self, sources: list[Node], weights: list[float], seed: int | None, stop: str, cost: Any
+        self,
+        sources: list[Node],
+        weights: list[float],
+        seed: int | None,
+        stop: str,
+        cost: Callable[[Any], float] | None,
     ) -> None:
+        if cost is not None:
+            sources = [Costed(source, cost) for source in sources]
         super().__init__(*sources, weights=weights, stop=stop)
-        self._weights, self._until_all = weights, stop == "all"
-        drawn = [source for source, weight in zip(sources, weights, strict=True) if weight]
-        if (lengths := known_lengths(drawn)) and (self._until_all or min(lengths) == ENDLESS):
-            self.length = sum(lengths)
+        self._until_all, self._by_cost = stop == "all", cost is not None
+        self.length = self.measure()
         self.declare_random(seed)
 
+    @property
+    def _weighted(self) -> list[int]:
+        return [slot for slot, weight in enumerate(self.settings["weights"]) if weight]
+
+    def measure(self) -> float | None:
+        lengths = known_lengths([self.inputs[slot] for slot in self._weighted])
+        return sum(lengths) if lengths and (self._until_all or min(lengths) == ENDLESS) else None
+
+    def hand_over(self, states: list[State], change: Change) -> State:
+        """Each input goes on where it stood. One that had ended is soon found to have again."""
+        inputs = [
+            handover.convert(source, handover.parts_of(states, partial(_input_state, slot)), change)
+            for slot, source in enumerate(self.inputs)
+        ]
+        drawn = max([state[0] for state in handover.started(states)], default=0)
+        return [drawn, self._weighted, inputs]
+
     async def run(self, context: Context, state: State) -> Stream:
-        weighted = [slot for slot, weight in enumerate(self._weights) if weight]
-        drawn, alive, states = state or _State(0, weighted, [None] * len(self.inputs))
-        key = context.random_key(self)
+        drawn, alive, states, *clocks = state or _State(
+            0, self._weighted, [None] * len(self.inputs)
+        )
+        how = context.random_key(self), self.settings["weights"]
+        draws = ByCost(*how, *clocks) if self._by_cost else _ByCount(*how)
         cursors = [
             InputCursor(context, each, states[slot], slot) for slot, each in enumerate(self.inputs)
         ]
-        choices: Choices = ()
-        first = drawn
         while alive:
-            if drawn == first + len(choices):
-                first, choices = drawn, self._choose(key, drawn, alive)
-            chosen = int(choices[drawn - first])
+            chosen = draws.next_input(drawn, alive)
             try:
                 has_more = await cursors[chosen].refill()
             except Stopped:
@@ -62,22 +85,42 @@ class Mix(Node):
             if not has_more:
                 if not (self._until_all or context.status.draining):
                     return
-                alive, first, choices = [slot for slot in alive if slot != chosen], drawn, ()
+                alive = [slot for slot in alive if slot != chosen]
                 if context.status.draining:
                     alive = [slot for slot in alive if cursors[slot].status.may_be_live]
                 continue
             places = [(cursor.at, cursor.offset) for cursor in cursors]
-            taken, items = _take(cursors, choices[drawn - first :])
-            yield Chunk(items, partial(_state, drawn, alive, taken, places))
+            taken, items, own_state = draws.take(cursors, drawn, alive)
+            yield Chunk(items, partial(_state, drawn, alive, taken, places, own_state))
             drawn += len(items)
 
-    def _choose(self, key: int, start: int, alive: list[int]) -> Choices:
-        edges = np.cumsum([self._weights[slot] for slot in alive])
-        points = (draws(key, start, _DRAWS_AT_ONCE) >> np.uint64(11)) * (edges[-1] / 2**53)
-        return np.array(alive)[np.searchsorted(edges[:-1], points, "right")]
-
     def needs_of_input(self, needs: Needs) -> Needs:
-        return needs.merged()._replace(held=True)
+        return Needs() if self._by_cost else needs.merged()._replace(held=True)
+
+
+class _ByCount:
+    """Each input is drawn by itself, so many can be drawn at once."""
+
+    def __init__(self, key: int, weights: list[float]) -> None:
+        self._key, self._weights = key, weights
+        self._choices: Choices = ()
+        self._first = 0
+        self._alive: list[int] = []
+
+    def next_input(self, drawn: int, alive: list[int]) -> int:
+        if alive != self._alive or drawn >= self._first + len(self._choices):
+            edges = np.cumsum([self._weights[slot] for slot in alive])
+            points = (draws(self._key, drawn, _DRAWS_AT_ONCE) >> np.uint64(11)) * (
+                edges[-1] / 2**53
+            )
+            self._choices = np.array(alive)[np.searchsorted(edges[:-1], points, "right")]
+            self._first, self._alive = drawn, alive
+        return int(self._choices[drawn - self._first])
+
+    def take(
+        self, cursors: list[InputCursor], drawn: int, alive: list[int]
+    ) -> tuple[Choices, Block, After | None]:
+        return *_take(cursors, self._choices[drawn - self._first :]), None
 
 
 def _take(cursors: list[InputCursor], wanted: Choices) -> tuple[Choices, Block]:
@@ -100,8 +143,18 @@ def _take(cursors: list[InputCursor], wanted: Choices) -> tuple[Choices, Block]:
 
 
 def _state(
-    drawn: int, alive: list[int], choices: Choices, places: list[tuple[After, int]], index: int
+    drawn: int,
+    alive: list[int],
+    choices: Choices,
+    places: list[tuple[After, int]],
+    own: After | None,
+    index: int,
 ) -> State:
     made = choices[: index + 1].tolist()
     states = [at(offset + made.count(slot)) for slot, (at, offset) in enumerate(places)]
-    return _State(drawn + index + 1, alive, states)
+    state = _State(drawn + index + 1, alive, states)
+    return [*state, own(index)] if own else state
+
+
+def _input_state(slot: int, state: State) -> State:
+    return _State(*state[:3]).inputs[slot]

@@ -1,15 +1,19 @@
 """`shuffle`: a full permutation of an indexed source, or a buffer over any stream."""
 
+import logging
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncpipe.core import checks
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, StateError
-from asyncpipe.core.indexed import Order, Reordering
+from asyncpipe.core.handover import Change
+from asyncpipe.core.holding import Holding
+from asyncpipe.core.indexed import Index, Reordering, index_of, require_index
 from asyncpipe.core.node import Node
 from asyncpipe.core.pace import Pace
 from asyncpipe.core.randomness import Permutation, derive, draws_below
@@ -17,9 +21,14 @@ from asyncpipe.core.replay import WAY_OUT, Replay, bookmark
 from asyncpipe.core.spans import Mark, Span
 from asyncpipe.core.traits import Needs
 from asyncpipe.elements.slots import Slots
+from asyncpipe.index.shuffling import WINDOW_BYTES, shuffled
 
 _SHORTEST_PERIOD = 128
 _DRAWS_AT_ONCE = 4096
+_MOST_VIRTUAL_RANKS = 1 << 16
+_OR_A_BUFFER = ", or give a buffer size, as in shuffle(10_000)"
+
+logger = logging.getLogger("asyncpipe")
 
 
 class _State(NamedTuple):
@@ -27,7 +36,7 @@ class _State(NamedTuple):
     drained: int = 0
 
 
-class Shuffle(Reordering):
+class Shuffle(Reordering, Holding):
     kind = "shuffle"
 
     def __init__(
@@ -39,24 +48,51 @@ class Shuffle(Reordering):
         window_bytes: int | None,
         virtual_ranks: int | None,
     ) -> None:
-        if size is None and not source.indexed:
+        blocks = {"window_bytes": window_bytes, "virtual_ranks": virtual_ranks}
+        given = {name: checks.integer(name, n) for name, n in blocks.items() if n is not None}
+        if size is None:
+            require_index("shuffle() without a size", source, _OR_A_BUFFER)
+        elif given:
             raise ArgumentError(
-                "shuffle() without a size needs an indexed source (range, a sequence, arrays or a "
-                f"file list), and this is {source.name}. Shuffle before that stage, or give a "
-                "buffer size, as in shuffle(10_000)"
+                f"{next(iter(given))} is for the shuffle of indexed files: leave out the buffer size"
             )
-        super().__init__(source, buffer_size=size, reshuffle=reshuffle)
+        if (virtual_ranks or 0) > _MOST_VIRTUAL_RANKS:
+            raise ArgumentError(f"virtual_ranks can be at most {_MOST_VIRTUAL_RANKS:,}")
+        super().__init__(source, buffer_size=size, reshuffle=reshuffle, **given)
         if size is not None:
             self.indexed = False
             self.declare_replay()
         self._size, self._reshuffle = size or 0, reshuffle
-        self.length = source.length
+        self.length = self.measure()
         self.declare_random(seed, varies=reshuffle)
         self.declare(reshuffled=self.traits.reshuffled or reshuffle)
 
-    def reorder(self, context: Context, order: Order) -> Order:
-        key = context.random_key(self, varies=self._reshuffle)
-        return order.through(order.length, Permutation(order.length, key))
+    def measure(self) -> float | None:
+        return self.source.length
+
+    async def index(self, context: Context) -> Index:
+        index = await index_of(self.source, context.descend(ranks=1, sliced=False))
+        order, key = index.order, context.random_key(self, varies=self._reshuffle)
+        if order.blocks is None:
+            return index._replace(order=order.through(order.length, Permutation(order.length, key)))
+        virtual_ranks, ranks = self.settings.get("virtual_ranks"), context.lineage.ranks
+        if virtual_ranks is None and context.lineage.sliced and not self._reshuffle:
+            virtual_ranks = 1  # A split into training and validation must not depend on the ranks.
+        if virtual_ranks and virtual_ranks % ranks:
+            logger.warning(
+                "several of the %d ranks will read the same blocks. Give shuffle a virtual_ranks "
+                "that is a multiple of their number", ranks,
+            )  # fmt: skip
+        window_bytes = self.settings.get("window_bytes", WINDOW_BYTES)
+        return index._replace(
+            order=await shuffled(context, order, key, window_bytes, virtual_ranks)
+        )
+
+    def owes(self, state: State) -> bool:
+        return not self.indexed and super().owes(state)
+
+    def hand_over_stream(self, states: list[State], change: Change) -> State:
+        return Holding.hand_over(self, states, change)
 
     async def stream(self, context: Context, state: State) -> Stream:
         saved, drained = _State(*state or ())

@@ -1,24 +1,76 @@
 """`zip`: tuples of one element from each pipeline."""
 
+from collections.abc import Sequence
 from functools import partial
+from itertools import combinations
 
+from asyncpipe.core import handover
+from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.cursor import InputCursor
-from asyncpipe.core.node import Node, known_lengths
+from asyncpipe.core.errors import ArgumentError
+from asyncpipe.core.handover import Change
+from asyncpipe.core.indexed import Joining, index_of
+from asyncpipe.core.locations import digest
+from asyncpipe.core.node import ENDLESS, Node, known_lengths
+from asyncpipe.core.order import Indices, Order
 from asyncpipe.core.stopping import Stop
+from asyncpipe.core.taking import Index, Part, Releases, combined
 from asyncpipe.core.traits import Needs
 from asyncpipe.elements.fields import as_tuples
 
 
-class Zip(Node):
+class Zip(Joining):
     kind = "zip"
 
     def __init__(self, *sources: Node) -> None:
         super().__init__(*sources, inputs=len(sources))
-        self.length = min(lengths) if (lengths := known_lengths(sources)) else None
+        _refuse_unlike_shuffles(sources)
+        self.length = self.measure()
+        # By position, a damaged record or a change of ranks cannot shift one input on another.
+        self.indexed = self.joins and (self.traits.has_gaps or bool(self.traits.shards))
 
-    async def run(self, context: Context, state: State) -> Stream:
+    def measure(self) -> float | None:
+        return min(lengths) if (lengths := known_lengths(self.inputs)) else None
+
+    async def index(self, context: Context) -> Index:
+        if self.length == ENDLESS:  # The passes of the inputs never end together, to be cut at.
+            context = context.descend(ranks=1)
+        parts = [
+            Part(await index_of(source, context.descend(sliced=True))) for source in self.inputs
+        ]
+        orders = [part.index.order for part in parts]
+        length = min(each.length for each in orders)
+
+        async def take(positions: Indices) -> Block:
+            found: list[Block] = []
+            for part in parts:
+                found.append(await part.peek(positions))
+                positions = positions[: len(found[-1]) or 1]
+            for part in parts:
+                part.drop(len(positions))
+            is_whole = all(map(len, found))
+            return as_tuples([items[: len(positions)] for items in found]) if is_whole else []
+
+        async def expect(positions: Indices) -> Releases:
+            return [release for part in parts for release in await part.expect(positions)]
+
+        order = Order(
+            length,
+            digest(*(each.tag for each in orders)),
+            blocks=next((each.blocks for each in orders if each.blocks), None),
+            settles=(lambda count: length) if any(each.settles for each in orders) else None,
+        )
+        return combined(order, take, expect, [part.index for part in parts])
+
+    def hand_over_stream(self, states: list[State], change: Change) -> State:
+        if change.ranks_differ(self):
+            raise handover.refusal("the inputs of zip would no longer be in step. Shard after it")
+        pairs = zip(self.inputs, states[0], strict=True)
+        return [handover.convert(source, [state], change) for source, state in pairs]
+
+    async def stream(self, context: Context, state: State) -> Stream:
         stops = [Stop() for _ in self.inputs]
         cursors = [
             InputCursor(context.replace(stop=stops[slot]), source, state and state[slot], slot)
@@ -51,6 +103,18 @@ class Zip(Node):
 
     def needs_of_input(self, needs: Needs) -> Needs:
         return needs.moved()._replace(held=True, most=needs.most)
+
+
+def _refuse_unlike_shuffles(sources: Sequence[Node]) -> None:
+    """Equal seeds keep arrays in step, but each set of files has blocks of its own."""
+    shuffles = [n for source in sources for n in source.walk() if n.kind == "shuffle" and n.indexed]
+    for one, other in combinations(shuffles, 2):
+        is_like = one is not other and one.settings["seed"] == other.settings["seed"] is not None
+        if is_like and (one.traits.in_blocks or other.traits.in_blocks):
+            raise ArgumentError(
+                "the same seed does not shuffle different files alike: write zip(a, b).shuffle() "
+                "to keep them in step, or give the shuffles different seeds"
+            )
 
 
 def _state(places: list[tuple[After, int]], index: int) -> State:
