@@ -50,3 +50,13 @@ def conformance():
 def pytest_make_parametrize_id(val, argname):
     """Bytes can hold a timestamp, as gzip's do, and parallel workers must agree on every id."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(autouse=True, scope="session")
+def user_cache(tmp_path_factory):
+    """Indexes go into the user's cache folder. Downloaded models stay where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        former = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(former / "huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

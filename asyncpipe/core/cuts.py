@@ -103,7 +103,7 @@ async def index_of(pieces: list[Piece], index: Callable[[int], Awaitable[Index]]
 
 
 def without_given(span: Span, cut: Cut) -> Span:
-    """For a stream that was dealt in turns: the span's other elements, numbered among themselves."""
+    """For a stream that was dealt in turns: the span's other elements, numbered anew."""
     ranks, counts = len(cut), np.where(np.array(cut) == ALL, LONGEST, cut)
     turns_before = -((np.arange(ranks) - span.start) // ranks)
     start = int(np.maximum(0, turns_before - counts).sum())

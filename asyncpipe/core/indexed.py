@@ -11,7 +11,7 @@ from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.cuts import Cut, Deal, Piece
-from asyncpipe.core.errors import StateError
+from asyncpipe.core.errors import ArgumentError, StateError
 from asyncpipe.core.faults import locate
 from asyncpipe.core.handover import ENDED, Change, Former
 from asyncpipe.core.meter import Meter
@@ -141,7 +141,7 @@ class Indexed(Node):
         if not started:
             return Position(0, _ANY_TAG, ([each.given for each in saved],))
         earlier = started[0].cuts or ([[change.dealt]] if change.dealt else [])
-        # Machines with copies of their own have other tags, and a rank is likely to stay on its own.
+        # Each machine's copy of the files has its own tag, and a rank likely stays where it was.
         own = saved[change.rank % len(saved)]
         tag = (own if own in started else started[0]).tag
         return Position(0, tag, (*earlier, [each.given for each in saved]))

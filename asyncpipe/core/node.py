@@ -232,6 +232,15 @@ class Passing(Node):
         return handover.convert(self.source, states, change)
 
 
+def found_length(root: Node) -> float | None:
+    """The length, after the sources that need to have read their indexes. It may block for long."""
+    if root.length is None and root.traits.in_blocks:
+        for node in root.walk():
+            node.find_length()
+            node.length = node.measure()
+    return root.length
+
+
 def known_lengths(nodes: Sequence[Node]) -> list[float] | None:
     lengths = [node.length for node in nodes if node.length is not None]
     return lengths if len(lengths) == len(nodes) else None

@@ -63,9 +63,11 @@ class Lookahead:
         if position >= self._stop:
             self._stop = order.length
         count = min(count, order.reach)
-        goal = min(order.length, max(position + count, min(position + 2 * order.reach, self._stop)))
+        piece = min(_LARGEST_PIECE, order.reach // 4 + 1)
+        horizon = min(position + 2 * order.reach + piece, self._stop)
+        goal = min(order.length, max(position + count, horizon))
         while self._announced < goal:
-            size = min(_LARGEST_PIECE, order.reach, max(goal, self._stop) - self._announced)
+            size = min(piece, max(goal, self._stop) - self._announced)
             indices = order.indices(self._announced, size)
             pieces.append(_Piece(self._announced, indices, await self._expect(indices)))
             self._unreleased.append(pieces[-1])
@@ -156,7 +158,8 @@ class Router:
 
     async def take(self, positions: Indices) -> Block:
         owners, inner = self._route(positions)
-        usable, found = len(positions), []
+        usable = len(positions)
+        found: list[tuple[Part, Indices, Block]] = []
         for owner, places in grouped(owners):
             if places[0] >= usable:
                 break

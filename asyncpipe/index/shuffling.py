@@ -32,7 +32,7 @@ async def shuffled(
     line = _Line(*how) if len(blocks.weights) < _BLOCKS_ON_LOOP else await off_loop(_Line, *how)
     result = order.through(order.length, line.locate).with_blocks(line.as_blocks())
     return result._replace(
-        reach=max(order.reach, min(line.longest_window, _LONGEST_REACH) * streams),
+        reach=min(line.longest_window, _LONGEST_REACH) * streams,
         settles=None if virtual_ranks else lambda count: order.length,
     )
 

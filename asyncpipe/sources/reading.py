@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,9 +22,10 @@ from asyncpipe.formats.base import (
     parse_bytes,
 )
 from asyncpipe.formats.compression import HEAD_SIZE, Inflater
+from asyncpipe.index.layout import FileBlocks
 from asyncpipe.sources.feed import FIRST_BYTES, Feed
 from asyncpipe.sources.parsing import Parsing
-from asyncpipe.sources.records import FileNode
+from asyncpipe.sources.records import FileNode, located
 from asyncpipe.storage import local
 from asyncpipe.storage.config import File
 
@@ -41,7 +43,12 @@ class ReadStream(FileNode):
         self, form: Format, limit: int, on_error: OnError, file: File, number: int = 0
     ) -> None:
         super().__init__(form.kind, file, on_error, **form.settings)
-        self._format, self._limit, self.content = form, limit, form.content
+        self._format, self.record_limit, self.content = form, limit, form.content
+
+    def blocks(self, context: Context) -> FileBlocks:
+        from asyncpipe.sources.stream_blocks import StreamBlocks  # Late, to keep the import quick.
+
+        return StreamBlocks(context, self.file, self._format, self.record_limit)
 
     def whole_reader(self) -> WholeReader | None:
         is_plain = is_local(self.file) and self._format.encoding == "utf-8" and not self.content
@@ -58,7 +65,7 @@ class ReadStream(FileNode):
             if not inflater.hungry:
                 return None
             inflater.finish()
-        if len(data) > PARSE_BYTES or len(data) > self._limit:
+        if len(data) > PARSE_BYTES or len(data) > self.record_limit:
             return None
         if tiny := self._format.parse_tiny(data):
             chunk = _chunk(version, codec is None, 0, tiny)
@@ -71,13 +78,15 @@ class ReadStream(FileNode):
         return self.with_version(context, version, chunk)
 
     def _parse_whole(self, data: bytes) -> list[Records] | None:
-        outputs = list(parse_bytes(self._format, data, Position(), self._limit, shown(self.file)))
+        outputs = list(
+            parse_bytes(self._format, data, Position(), self.record_limit, shown(self.file))
+        )
         records = [output for output in outputs if isinstance(output, Records)]
         return records if len(records) == len(outputs) else None
 
     async def run(self, context: Context, state: State) -> Stream:
         version, seeks, offset, line, skipped = _State(*without_note(state)[0] or ())
-        source = Source(self._limit)
+        source = Source(self.record_limit)
         form = self._format.for_batches() if self.needs.unseen else self._format
         feed = Feed(context, self.file, form, version, seeks)
         parser = form.parse(source, Position(offset, line), shown(self.file))
@@ -94,13 +103,9 @@ class ReadStream(FileNode):
                 del output
 
     async def _skip(self, context: Context, skipped: int, fault: Fault) -> int:
-        where = f"offset {fault.offset}" if fault.line is None else f"line {fault.line}"
-        cause = fault.cause
         if fault.last and self.on_error != "raise":
-            cause += ". The rest of the file is not read"
-        if fault.error is not None and fault.line is not None:
-            where += f", {cause}"
-        return await self.skip(context, skipped, fault.error or cause, where, fault.record)
+            fault = replace(fault, cause=f"{fault.cause}. The rest of the file is not read")
+        return await self.skip(context, skipped, *located(fault), fault.record)
 
 
 def _joined(records: Iterable[Records], version: str | None, seeks: bool, skipped: int) -> Chunk:

@@ -17,6 +17,7 @@ from asyncpipe.core.faults import OnError
 from asyncpipe.core.history import History, noted
 from asyncpipe.core.locations import identity, shown
 from asyncpipe.core.node import Node, Plan
+from asyncpipe.formats.base import Fault
 from asyncpipe.index.layout import FileBlocks
 from asyncpipe.lanes.cycle import interleave
 from asyncpipe.lanes.opening import declare_lanes
@@ -30,6 +31,7 @@ class FileNode(Node):
     """The records of one file."""
 
     could_have_index = True
+    record_limit = 0  # Its `max_record_size`, which decides what an index lists as damaged.
 
     def __init__(self, kind: str, file: File, on_error: OnError, **settings: Any) -> None:
         self.kind = kind
@@ -66,6 +68,14 @@ class FileNode(Node):
         element = shown(self.file) if record is None else record
         await faults.report(context, self.on_error, error, element, f"in {place}")
         return zlib.crc32(where.encode(), skipped)
+
+
+def located(fault: Fault) -> tuple[str | Exception, str]:
+    """The problem, and where it is."""
+    where = f"offset {fault.offset}" if fault.line is None else f"line {fault.line}"
+    if fault.error is not None and fault.line is not None:
+        where += f", {fault.cause}"
+    return fault.error or fault.cause, where
 
 
 def _noted(file: str, version: str, after: After, index: int) -> State:

@@ -83,9 +83,9 @@ class Repeat(Joining):
         is_short = 0 < (source.length or 0) <= _SHORT and not (
             traits.makes_calls or traits.on_demand or traits.in_blocks
         )
-        is_whole = context.lineage.split is None and not (state and traits.shards)
-        is_plain = not any(each.joins for each in source.walk())
-        if is_short and is_whole and is_plain and source.indexed and isinstance(source, Indexed):
+        is_plain = source.indexed and not any(each.joins for each in source.walk())
+        if is_short and is_plain and not (context.lineage.split or _was_dealt_again(state)):
+            assert isinstance(source, Indexed)
             return self._many_at_once(context, source, state)
 
         def open_round(number: int, state: State) -> Stream:
@@ -127,6 +127,11 @@ class Repeat(Joining):
 
     def needs_of_input(self, needs: Needs) -> Needs:
         return needs.moved()
+
+
+def _was_dealt_again(state: State) -> bool:
+    saved = Succession(*without_note(state)[0] or ())
+    return bool(saved.pending or Position(*saved.upstream or ()).cuts)
 
 
 class _Rounds:

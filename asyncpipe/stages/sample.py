@@ -48,7 +48,8 @@ class Sample(Reordering):
 
         def drawn(positions: Indices) -> Indices:
             points = fractions(draws_at(key, positions.astype(np.uint64))) * self._bounds[-1]
-            return self._bounds[:-1].searchsorted(points, "right")
+            found: Indices = self._bounds[:-1].searchsorted(points, "right")
+            return found
 
         if source.blocks is None:
             return index._replace(order=source.through(self._count, drawn))

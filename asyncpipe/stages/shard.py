@@ -190,7 +190,7 @@ def _state(at: After, first: int, step: int, given: int, cuts: Sequence[Cut], in
 
 
 async def _left_after(cuts: Sequence[Cut], inputs: Spans) -> Spans:
-    """The elements that no earlier rank was given, numbered anew. `at` also gives the old number."""
+    """The elements that no earlier rank was given, numbered anew. `at` adds the old number."""
     async with aclosing(inputs):
         async for span in inputs:
             span = span._replace(at=partial(_with_number, span.at))

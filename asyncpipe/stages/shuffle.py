@@ -54,7 +54,7 @@ class Shuffle(Reordering, Holding):
             require_index("shuffle() without a size", source, _OR_A_BUFFER)
         elif given:
             raise ArgumentError(
-                f"{next(iter(given))} is for the shuffle of indexed files: leave out the buffer size"
+                f"{next(iter(given))} is for the shuffle of indexed files: leave the size out"
             )
         if (virtual_ranks or 0) > _MOST_VIRTUAL_RANKS:
             raise ArgumentError(f"virtual_ranks can be at most {_MOST_VIRTUAL_RANKS:,}")

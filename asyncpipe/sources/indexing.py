@@ -1,0 +1,141 @@
+"""Bringing an index up to date: finding the files that it lacks, and scanning those."""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from time import monotonic
+
+from asyncpipe.core.context import Context
+from asyncpipe.core.locations import identity, is_local
+from asyncpipe.core.scope import Scope, is_our_cancel
+from asyncpipe.core.threads import off_loop
+from asyncpipe.index.layout import Layout
+from asyncpipe.index.store import Layouts, Store
+from asyncpipe.sources.files import UNREAD, file_versions
+from asyncpipe.sources.records import FileNode
+from asyncpipe.storage.config import File
+from asyncpipe.storage.reply import Unproven
+
+# With more remote files, asking for each one's version would hold up the start for minutes. A
+# change is then noticed when the file is read.
+_MOST_CHECKED = 4096
+_SCANS_AT_ONCE = 8
+_STALE = "stale"  # The version of a file that has changed, and is yet to be scanned again.
+_SAVING_SHARE = 0.1  # Of the time, at most.
+
+
+class Indexing:
+    """The index of one reader. `settings` tells it from the others that may share its store."""
+
+    def __init__(
+        self, store: Store, settings: str, read: Callable[[File], FileNode], unproven: Layouts
+    ) -> None:
+        self._store, self._settings, self._read = store, settings, read
+        self._unproven = unproven  # Of files that could change unseen, so they are not stored.
+
+    def _key(self, file: File) -> str:
+        return self._settings + identity(file)
+
+    async def layouts(self, context: Context, files: list[File]) -> list[Layout]:
+        store = self._store
+        await off_loop(store.refuse_to_overwrite, files)
+        keys = await off_loop(lambda: list(map(self._key, files)))
+        known = await store.load()
+        remote = await store.load_remote(context)
+        versions = await self._versions(context, files, bool(known or remote or self._unproven))
+
+        def current(layouts: Layouts) -> Layouts:
+            pairs = ((key, layouts.get(key), v) for key, v in zip(keys, versions, strict=True))
+            return {key: each for key, each, v in pairs if each and v in (None, each.version)}
+
+        def best() -> Layouts:
+            return current(remote or {}) | current(known | self._unproven)
+
+        found = _without_stale(await off_loop(best))
+        if len(found) < len(set(keys)):
+            async with store.locked(context):
+                known = await store.load()  # Another process may have done it meanwhile.
+                versions = await self._versions(context, files, bool(known.keys() - found.keys()))
+                found = _without_stale(await off_loop(current, known)) | found
+                missing = {k: f for k, f in zip(keys, files, strict=True) if k not in found}
+                known |= {key: found[key] for key in found.keys() - self._unproven.keys()}
+                found |= await self._scan(context, missing, known)
+        if remote is not None and any(
+            remote.get(key) != found[key] for key in keys if key in known
+        ):
+            await store.publish(remote | known)
+        return [found[key] for key in keys]
+
+    async def _versions(
+        self, context: Context, files: list[File], are_of_use: bool
+    ) -> list[str | None]:
+        """None for a file whose entry is to be trusted for now."""
+        if not are_of_use:
+            return [UNREAD] * len(files)
+        if len(files) > _MOST_CHECKED and not all(map(is_local, files)):
+            return [None] * len(files)
+        return list(await file_versions(context, files))
+
+    async def forget(self, context: Context, file: File) -> None:
+        """The file was found to have changed, so the next run scans it."""
+        self._unproven.pop(self._key(file), None)
+        async with self._store.locked(context):
+            stale = {self._key(file): Layout(_STALE, b"")}
+            await self._store.save(await self._store.load() | stale)
+
+    async def _scan(self, context: Context, missing: dict[str, File], known: Layouts) -> Layouts:
+        """Saves as it goes, so that little is lost to a kill."""
+        from tqdm.auto import tqdm  # Late, to keep `import asyncpipe` quick.
+
+        found: Layouts = {}
+        waiting, errors, save_at = iter(missing.items()), list[BaseException](), 0.0
+        context = context.replace(lanes=_SCANS_AT_ONCE * context.lanes)
+
+        async def scan_some() -> None:
+            nonlocal save_at
+            try:
+                while not errors and (pair := next(waiting, None)):
+                    key, file = pair
+                    layout = found[key] = await self._layout(context, file)
+                    (self._unproven if isinstance(layout.version, Unproven) else known)[key] = (
+                        layout
+                    )
+                    bar.update()
+                    if (began := monotonic()) > save_at:
+                        save_at = float("inf")
+                        await self._store.save(known)
+                        save_at = began + (monotonic() - began) / _SAVING_SHARE
+            except BaseException as error:
+                if is_our_cancel(error):
+                    raise
+                errors.append(error)
+
+        pause = 0.1 if sys.stderr and sys.stderr.isatty() else 10  # A log needs few lines.
+        with tqdm(
+            desc="indexing", total=len(missing), unit="file", delay=1, mininterval=pause
+        ) as bar:
+            scope = Scope()
+            try:
+                await asyncio.wait([scope.spawn(scan_some()) for _ in range(_SCANS_AT_ONCE)])
+            finally:
+                await scope.close()
+        if missing:
+            await self._store.save(known)
+        if errors:
+            raise errors[0]
+        return found
+
+    async def _layout(self, context: Context, file: File) -> Layout:
+        node, scope = self._read(file), Scope()
+        try:
+            return await node.blocks(context.replace(scope=scope)).layout()
+        except FileNotFoundError as error:
+            # Any other failure may not befall every rank, and they must agree on the positions.
+            await node.skip(context, 0, error, "offset 0")
+            return Layout(Unproven(UNREAD), b"")
+        finally:
+            await scope.close()
+
+
+def _without_stale(layouts: Layouts) -> Layouts:
+    return {key: layout for key, layout in layouts.items() if layout.version != _STALE}

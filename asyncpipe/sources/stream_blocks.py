@@ -1,0 +1,252 @@
+"""The blocks of a file in a stream format: found by one scan, and parsed one at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from asyncpipe.core.blocks import Columnar
+from asyncpipe.core.context import Context
+from asyncpipe.core.errors import FormatError, StateError, StorageError
+from asyncpipe.core.locations import shown
+from asyncpipe.core.order import Indices
+from asyncpipe.core.scope import Scope
+from asyncpipe.core.threads import off_loop
+from asyncpipe.formats.base import Fault, Format, Position, Records, Source, run_jobs
+from asyncpipe.formats.text import Lines
+from asyncpipe.index.cutting import Cutter
+from asyncpipe.index.layout import BlockEntry, Damage, FileBlocks, Layout, Parts
+from asyncpipe.index.written import written_layout
+from asyncpipe.sources.feed import Feed
+from asyncpipe.sources.parsing import Parsing
+from asyncpipe.sources.records import located
+from asyncpipe.storage.config import File
+from asyncpipe.storage.reader import RandomFile, open_random
+
+_SLACK = 16  # A parser may look a little past a record, to see that it has ended.
+_MORE = 16 << 10  # If it needs the file's head or the next block's, at first so much is read.
+# A sample is known to be whole only at the next one's end, which this saves reading.
+_ENDINGS = {"read_webdataset": bytes(1024)}
+
+
+class StreamBlocks(FileBlocks):
+    def __init__(self, context: Context, file: File, form: Format, limit: int) -> None:
+        self._context, self._file, self._format, self._limit = context, file, form, limit
+        self._random: RandomFile | None = None
+        self._head = b""
+        self._opening = asyncio.Lock()
+
+    async def layout(self) -> Layout:
+        context, form = self._context, self._format
+        if form.encoding == "utf-8" and (
+            found := await written_layout(context, form.kind, self._file)
+        ):
+            return found
+        source, cutter = Source(self._limit), Cutter()
+        feed = Feed(context, self._file, form, None, False)
+        parser = form.parse(source, Position(), shown(self._file))
+        async with aclosing(Parsing(context, form, feed, source, parser).outputs()) as outputs:
+            async for output in outputs:
+                if not isinstance(output, Fault):
+                    for records in output:
+                        cutter.add(records.ends, records.lines)
+                elif isinstance(output.error, StorageError):
+                    raise output.error
+                else:
+                    # What a function of the user's rejects today, it may take tomorrow.
+                    cutter.add_damaged("" if output.error else "{1}: {0}".format(*located(output)))
+        assert feed.version is not None
+        return cutter.layout(feed.version, source.offset, seeks=feed.seeks)
+
+    async def read(self, layout: Layout, first: int) -> AsyncGenerator[Parts, None]:
+        async with aclosing(await self._content(layout)) as content:
+            for number in range(first, layout.blocks):
+                entry = layout.entry(number)
+                yield await self._block(layout, content, entry, number + 1 == layout.blocks)
+
+    async def _content(self, layout: Layout) -> _Ranges | _Inflated:
+        if layout.entry(0).follows:
+            return _Inflated(self._context, self._file, self._format, layout.version)
+        async with self._opening:
+            if self._random is None:
+                self._random = await open_random(self._context, self._file, version=layout.version)
+        return _Ranges(self._random)
+
+    async def _block(
+        self, layout: Layout, content: _Ranges | _Inflated, entry: BlockEntry, is_last: bool
+    ) -> Parts:
+        form, parts = self._format, _Collected(entry.records)
+        ending = None if is_last else _ENDINGS.get(form.kind)
+        try:
+            data = await content.read(entry.start, entry.stop + (0 if ending else _SLACK))
+            if isinstance(form, Lines) and not layout.damage:
+                await self._context.shared.wait_to_parse(len(data) // 4)
+                if len(lines := _lines(data[: entry.stop - entry.start])) == entry.records:
+                    return [_Unparsed(form, lines, entry.weight // entry.records)]
+            await self._parse(layout, content, entry, data, ending, parts)
+        except FormatError as error:
+            parts.add(Fault(str(error), entry.stop))
+        if parts.missing and not layout.damage:
+            raise StateError("the file does not hold the records that its index lists")
+        if parts.missing:
+            parts.found.append(Damage(parts.missing, layout.damage, f"offset {entry.start}"))
+        return parts.found
+
+    async def _parse(
+        self,
+        layout: Layout,
+        content: _Ranges | _Inflated,
+        entry: BlockEntry,
+        data: bytes,
+        ending: bytes | None,
+        parts: _Collected,
+    ) -> None:
+        """Shows the parser what it asks for: perhaps the file's head, then the block, and on."""
+        form, source = self._format, Source(self._limit)
+        outputs = run_jobs(form.parse(source, Position(entry.start, entry.mark), shown(self._file)))
+        held, held_from, is_ended = memoryview(data), entry.start, False
+        most = min(form.most_bytes, self._limit)
+        while True:
+            if form.parses_off_loop or form.content:
+                is_starved = await off_loop(parts.add_until_starved, outputs)
+            else:
+                is_starved = parts.add_until_starved(outputs)
+            if not is_starved:
+                return
+            offset = source.offset = max(source.offset, source.resume_at)
+            if offset < entry.start:
+                source.view = (await self._head_from(layout, offset))[
+                    : min(most, entry.start - offset)
+                ]
+                continue
+            if offset >= held_from + len(held) and not is_ended:
+                is_ended = ending is not None
+                more = ending or await content.read(offset, 2 * offset - entry.stop + _MORE)
+                held, held_from = memoryview(more), offset
+            source.view = held[offset - held_from :][:most]
+            source.ended = not source.view
+            await self._context.shared.wait_to_parse(len(source.view))
+
+    async def _head_from(self, layout: Layout, offset: int) -> memoryview:
+        if offset >= len(self._head):
+            async with aclosing(await self._content(layout)) as content:
+                self._head = await content.read(0, 4 * offset + _MORE)
+        return memoryview(self._head)[offset:]
+
+
+class _Collected:
+    """The first `missing` outputs of a parser."""
+
+    def __init__(self, missing: int) -> None:
+        self.missing = missing
+        self.found: Parts = []
+
+    def add(self, output: Records | Fault) -> None:
+        if isinstance(output, Fault):
+            self.found.append(Damage(1, *located(output), output.record))
+            self.missing -= 1
+        else:
+            self.found.append(output.items[: self.missing])
+            self.missing -= len(self.found[-1])
+
+    def add_until_starved(self, outputs: Iterator[Records | Fault | None]) -> bool:
+        """Whether the parser needs more bytes to give the rest."""
+        for output in outputs:
+            if output is None:
+                return True
+            self.add(output)
+            if not self.missing:
+                break
+        return False
+
+
+class _Ranges:
+    def __init__(self, file: RandomFile) -> None:
+        self.read = file.read
+
+    async def aclose(self) -> None:
+        pass
+
+
+class _Inflated:
+    """Content that can only be read from its start. No read starts before the last one did."""
+
+    def __init__(self, context: Context, file: File, form: Format, version: str) -> None:
+        self._scope = Scope()
+        own = context.replace(scope=self._scope, lanes=16 * context.lanes)
+        self._feed, self._source = Feed(own, file, form, version, False), Source(1 << 62)
+        self._held = bytearray()  # It ends at the source's offset.
+        self._error: FormatError | None = None
+
+    async def read(self, start: int, stop: int) -> bytes:
+        source, held = self._source, self._held
+        while True:
+            del held[: max(0, start - (source.offset - len(held)))]
+            if source.offset >= stop or source.ended or self._error:
+                break
+            try:
+                await self._feed.show(source, 0)
+            except FormatError as error:
+                self._error = error
+            held += source.view
+            source.advance(len(source.view))
+        if self._error and not held:  # Only once all that came before the damage has been read.
+            raise self._error
+        return bytes(memoryview(held)[: stop - start])
+
+    async def aclose(self) -> None:
+        await self._scope.close()
+
+
+def _lines(data: bytes) -> list[bytes]:
+    data = data.replace(b"\r\n", b"\n") if b"\r" in data else data
+    lines = [] if data.startswith(codecs.BOM_UTF8) else data.split(b"\n")
+    return lines[:-1] if data.endswith(b"\n") else lines
+
+
+class _Unparsed(Columnar):
+    """Lines that each hold a record. As text they take far less memory than as objects."""
+
+    __slots__ = ("_format", "_line_bytes", "_lines")
+
+    def __init__(self, form: Lines, lines: list[bytes], line_bytes: int) -> None:
+        self._format, self._lines, self._line_bytes = form, lines, line_bytes
+
+    def _with(self, lines: list[bytes]) -> _Unparsed:
+        return _Unparsed(self._format, lines, self._line_bytes)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __getitem__(self, part: slice) -> _Unparsed:
+        return self._with(self._lines[part])
+
+    @property
+    def form(self) -> object:
+        return type(self._format)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._lines) * self._line_bytes
+
+    def rows(self) -> list[Any]:
+        try:
+            return self._format.each(self._lines)
+        except (ValueError, RecursionError):
+            return [self._format.one(line.decode()) for line in self._lines]
+
+    def take(self, indices: Indices) -> _Unparsed:
+        return self._with(list(map(self._lines.__getitem__, indices.tolist())))
+
+    def put(self, indices: Indices, block: _Unparsed) -> None:
+        for index, line in zip(indices.tolist(), block._lines, strict=True):
+            self._lines[index] = line
+
+    def concat(self, others: Sequence[_Unparsed]) -> _Unparsed:
+        lines = self._lines.copy()
+        for other in others:
+            lines += other._lines
+        return self._with(lines)
