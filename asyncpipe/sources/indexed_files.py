@@ -45,7 +45,7 @@ class IndexedFiles(Indexed):
         self.name, self.content = f"{model.kind}(index)", model.content
         self.declare(lossy=model.traits.lossy, has_gaps=bool(model.traits.lossy), in_blocks=True)
         self._settings = digest(describe(model.kind, settings), model.record_limit)[:8]
-        self._unproven: Layouts = {}  # Shared with the copies that run.
+        self._scanned: Layouts = {}  # Shared with the copies that run.
 
     def find_length(self) -> None:
         if self.length is None:
@@ -53,7 +53,7 @@ class IndexedFiles(Indexed):
 
     async def catalog(self, context: Context) -> "_Kept":
         """Every round of a repeat sees the same files."""
-        kept = context.run_scope.keep(id(self._unproven), _Kept)
+        kept = context.run_scope.keep(id(self._scanned), _Kept)
         if kept.catalog is None:
             await unless_stopped(context.stop, self._load, context, kept)
         assert kept.catalog is not None
@@ -71,7 +71,7 @@ class IndexedFiles(Indexed):
         )
         name = self.kind if self._place else f"{self.kind}-{digest(identity(folder))}"
         store = await off_loop(Store, self._place, name)
-        kept.indexing = Indexing(store, self._settings, self._node_of, self._unproven)
+        kept.indexing = Indexing(store, self._settings, self._node_of, self._scanned)
         layouts = await kept.indexing.layouts(context, files)
         for file, layout in zip(files, layouts, strict=True):
             # It would end the run sooner or later, or else it has no position to be reported at.

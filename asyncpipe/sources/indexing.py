@@ -28,10 +28,10 @@ class Indexing:
     """The index of one reader. `settings` tells it from the others that may share its store."""
 
     def __init__(
-        self, store: Store, settings: str, read: Callable[[File], FileNode], unproven: Layouts
+        self, store: Store, settings: str, read: Callable[[File], FileNode], scanned: Layouts
     ) -> None:
         self._store, self._settings, self._read = store, settings, read
-        self._unproven = unproven  # Of files that could change unseen, so they are not stored.
+        self._scanned = scanned  # By this reader, in any run.
 
     def _key(self, file: File) -> str:
         return self._settings + identity(file)
@@ -40,30 +40,20 @@ class Indexing:
         store = self._store
         await off_loop(store.refuse_to_overwrite, files)
         keys = await off_loop(lambda: list(map(self._key, files)))
-        known = await store.load()
-        remote = await store.load_remote(context)
-        versions = await self._versions(context, files, bool(known or remote or self._unproven))
-
-        def current(layouts: Layouts) -> Layouts:
-            pairs = ((key, layouts.get(key), v) for key, v in zip(keys, versions, strict=True))
-            return {key: each for key, each, v in pairs if each and v in (None, each.version)}
-
-        def best() -> Layouts:
-            return current(remote or {}) | current(known | self._unproven)
-
-        found = _without_stale(await off_loop(best))
+        known, remote = await store.load(), await store.load_remote(context)
+        versions = await self._versions(context, files, bool(known or remote or self._scanned))
+        found = await off_loop(_current, keys, versions, [remote or {}, known], self._scanned)
         if len(found) < len(set(keys)):
             async with store.locked(context):
-                known = await store.load()  # Another process may have done it meanwhile.
-                versions = await self._versions(context, files, bool(known.keys() - found.keys()))
-                found = _without_stale(await off_loop(current, known)) | found
+                if (latest := await store.load()) != known:  # Another process has been at work.
+                    known, versions = latest, await self._versions(context, files, True)
+                    found = await off_loop(_current, keys, versions, [known], {}) | found
                 missing = {k: f for k, f in zip(keys, files, strict=True) if k not in found}
-                known |= {key: found[key] for key in found.keys() - self._unproven.keys()}
-                found |= await self._scan(context, missing, known)
-        if remote is not None and any(
-            remote.get(key) != found[key] for key in keys if key in known
-        ):
-            await store.publish(remote | known)
+                await self._scan(context, missing, known)
+                found |= {key: self._scanned[key] for key in missing}
+        lasting = {key: layout for key, layout in found.items() if layout.version != UNREAD}
+        if remote is not None and not lasting.items() <= remote.items():
+            await store.publish(remote | lasting)
         return [found[key] for key in keys]
 
     async def _versions(
@@ -78,16 +68,15 @@ class Indexing:
 
     async def forget(self, context: Context, file: File) -> None:
         """The file was found to have changed, so the next run scans it."""
-        self._unproven.pop(self._key(file), None)
+        self._scanned.pop(self._key(file), None)
         async with self._store.locked(context):
             stale = {self._key(file): Layout(_STALE, b"")}
             await self._store.save(await self._store.load() | stale)
 
-    async def _scan(self, context: Context, missing: dict[str, File], known: Layouts) -> Layouts:
+    async def _scan(self, context: Context, missing: dict[str, File], known: Layouts) -> None:
         """Saves as it goes, so that little is lost to a kill."""
         from tqdm.auto import tqdm  # Late, to keep `import asyncpipe` quick.
 
-        found: Layouts = {}
         waiting, errors, save_at = iter(missing.items()), list[BaseException](), 0.0
         context = context.replace(lanes=_SCANS_AT_ONCE * context.lanes)
 
@@ -96,10 +85,9 @@ class Indexing:
             try:
                 while not errors and (pair := next(waiting, None)):
                     key, file = pair
-                    layout = found[key] = await self._layout(context, file)
-                    (self._unproven if isinstance(layout.version, Unproven) else known)[key] = (
-                        layout
-                    )
+                    layout = self._scanned[key] = await self._layout(context, file)
+                    if layout.version != UNREAD:
+                        known[key] = layout
                     bar.update()
                     if (began := monotonic()) > save_at:
                         save_at = float("inf")
@@ -123,19 +111,27 @@ class Indexing:
             await self._store.save(known)
         if errors:
             raise errors[0]
-        return found
 
     async def _layout(self, context: Context, file: File) -> Layout:
         node, scope = self._read(file), Scope()
         try:
-            return await node.blocks(context.replace(scope=scope)).layout()
+            layout = await node.blocks(context.replace(scope=scope)).layout()
+            return layout._replace(version=str(layout.version))  # Not a subclass, to be stored.
         except FileNotFoundError as error:
             # Any other failure may not befall every rank, and they must agree on the positions.
             await node.skip(context, 0, error, "offset 0")
-            return Layout(Unproven(UNREAD), b"")
+            return Layout(UNREAD, b"")
         finally:
             await scope.close()
 
 
-def _without_stale(layouts: Layouts) -> Layouts:
-    return {key: layout for key, layout in layouts.items() if layout.version != _STALE}
+def _current(
+    keys: list[str], versions: list[str | None], stored: list[Layouts], scanned: Layouts
+) -> Layouts:
+    """A file that could change unseen is scanned once by each reader, whatever is stored."""
+    found = {}
+    for key, version in zip(keys, versions, strict=True):
+        for layouts in [scanned] if isinstance(version, Unproven) else [*stored, scanned]:
+            if (layout := layouts.get(key)) and version in (None, layout.version):
+                found[key] = layout
+    return {key: layout for key, layout in found.items() if layout.version != _STALE}

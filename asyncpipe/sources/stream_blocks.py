@@ -80,6 +80,7 @@ class StreamBlocks(FileBlocks):
     ) -> Parts:
         form, parts = self._format, _Collected(entry.records)
         ending = None if is_last else _ENDINGS.get(form.kind)
+        content.needed_from = entry.start
         try:
             data = await content.read(entry.start, entry.stop + (0 if ending else _SLACK))
             if isinstance(form, Lines) and not layout.damage:
@@ -164,6 +165,8 @@ class _Collected:
 
 
 class _Ranges:
+    needed_from = 0
+
     def __init__(self, file: RandomFile) -> None:
         self.read = file.read
 
@@ -172,7 +175,9 @@ class _Ranges:
 
 
 class _Inflated:
-    """Content that can only be read from its start. No read starts before the last one did."""
+    """Content that can only be read from its start."""
+
+    needed_from = 0  # What lies before is let go.
 
     def __init__(self, context: Context, file: File, form: Format, version: str) -> None:
         self._scope = Scope()
@@ -184,7 +189,7 @@ class _Inflated:
     async def read(self, start: int, stop: int) -> bytes:
         source, held = self._source, self._held
         while True:
-            del held[: max(0, start - (source.offset - len(held)))]
+            del held[: max(0, self.needed_from - (source.offset - len(held)))]
             if source.offset >= stop or source.ended or self._error:
                 break
             try:
@@ -193,9 +198,10 @@ class _Inflated:
                 self._error = error
             held += source.view
             source.advance(len(source.view))
-        if self._error and not held:  # Only once all that came before the damage has been read.
+        if self._error and source.offset <= start:  # Once all before the damage has been read.
             raise self._error
-        return bytes(memoryview(held)[: stop - start])
+        first = source.offset - len(held)
+        return bytes(memoryview(held)[max(0, start - first) : max(0, stop - first)])
 
     async def aclose(self) -> None:
         await self._scope.close()

@@ -1,5 +1,6 @@
 """An indexed reader gives the records of the plain one, and reads little to do so."""
 
+import gzip
 import json
 import random
 from collections import Counter
@@ -10,6 +11,7 @@ import pytest
 import asyncpipe as ap
 from tests.formats.support import comparable
 from tests.index.corpus import FORMATS, numbers, serve, write
+from tests.storage.server import Act
 
 
 @pytest.mark.parametrize("compressed", [False, True])
@@ -22,7 +24,9 @@ def test_it_gives_the_plain_readers_records_in_any_order(tmp_path, kind, compres
     assert comparable(list(indexed)) == plain
     assert comparable(list(indexed.skip(140).take(30))) == plain[140:170]
     shuffled = list(indexed.enumerate().shuffle(seed=0, window_bytes=20_000))
-    assert [n for n, _ in shuffled] == [number(record) for _, record in shuffled] != list(range(381))
+    assert (
+        [n for n, _ in shuffled] == [number(record) for _, record in shuffled] != list(range(381))
+    )
     assert comparable([record for _, record in sorted(shuffled)]) == plain
 
 
@@ -71,7 +75,9 @@ def test_resuming_reads_two_windows_at_most_and_runs_no_function_again(server):
 
 def test_virtual_ranks_give_one_order_on_any_number_that_divides_them(tmp_path):
     files = write(tmp_path, "jsonl", [333] * 7)
-    shuffled = ap.read_jsonl(files, index=True).shuffle(seed=0, window_bytes=50_000, virtual_ranks=12)
+    shuffled = ap.read_jsonl(files, index=True).shuffle(
+        seed=0, window_bytes=50_000, virtual_ranks=12
+    )
     order = numbers(shuffled.iterate(epoch=3))
     for ranks in 2, 3, 12:
         for rank in 0, ranks - 1:
@@ -126,7 +132,7 @@ def test_damaged_records_shift_no_position(tmp_path, compressed):
     (path,) = write(tmp_path, "lines", [0])
     bad = set(random.Random(0).sample(range(600), 40)) | {0, 599}
     content = "".join("{oops\n" if n in bad else f'{{"n": {n}}}\n' for n in range(600)).encode()
-    path.write_bytes(__import__("gzip").compress(content) if compressed else content)
+    path.write_bytes(gzip.compress(content) if compressed else content)
     reported = []
     records = ap.read_jsonl(path, index=True, on_error=lambda error, _: reported.append(error))
     good = [(n, {"n": n}) for n in range(600) if n not in bad]
@@ -135,7 +141,7 @@ def test_damaged_records_shift_no_position(tmp_path, compressed):
     shuffled = records.enumerate().shuffle(seed=0, window_bytes=10_000)
     assert sorted(x for r in range(3) for x in shuffled.shard(3, r).iterate(epoch=0)) == good
     assert sorted(int(str(e).split("line ")[1].split(":")[0]) - 1 for e in reported) == sorted(bad)
-    with pytest.raises(ap.FormatError, match="line 1: '{oops' is not JSON"):
+    with pytest.raises(ap.FormatError, match=r"line 1: '\{oops' is not JSON"):
         len(ap.read_jsonl(path, index=True))
 
 
@@ -156,13 +162,11 @@ def test_a_block_that_cannot_be_fetched_is_an_error_in_its_place(server):
     with records.iterate(memory_limit=1) as run:
         assert numbers(islice(run, 1)) == [0]
         del server.objects["/1.jsonl"]
-        with pytest.raises(ap.StorageError, match="1.jsonl"):
+        with pytest.raises(ap.StorageError, match=r"1\.jsonl"):
             list(run)
 
 
 def test_stop_does_not_wait_for_a_stalled_server(server):
-    from tests.storage.server import Act
-
     records = ap.read_jsonl(serve(server, "jsonl", [100]), index=True)
     len(records)
     with records.iterate() as run:

@@ -46,7 +46,7 @@ def test_among_very_many_remote_files_a_change_is_noticed_at_the_read(server, mo
     urls = serve(server, "jsonl", [5, 5])
     len(ap.read_jsonl(urls, index=True))
     server.put("/1.jsonl", b'{"n": 9}\n')
-    with pytest.raises(ap.FormatError, match="1.jsonl has changed since it was indexed"):
+    with pytest.raises(ap.FormatError, match=r"1\.jsonl has changed since it was indexed"):
         list(ap.read_jsonl(urls, index=True, on_error="skip"))
     assert numbers(ap.read_jsonl(urls, index=True)) == [0, 1, 2, 3, 4, 9]
 
@@ -59,7 +59,9 @@ def test_a_file_with_no_version_is_not_trusted_by_the_next_reader(server):
     assert numbers(ap.read_jsonl(url, index=True)) == [123456789]
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[:-3], lambda b: b[:30] + b"?" + b[31:], bytes.lower])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:-3], lambda b: b[:30] + b"?" + b[31:], bytes.lower]
+)
 def test_a_damaged_index_is_built_again(tmp_path, damage, caplog):
     files, place = write(tmp_path / "data", "jsonl", [50, 50]), tmp_path / "kept.index"
     len(ap.read_jsonl(files, index=place))
