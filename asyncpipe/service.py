@@ -373,6 +373,8 @@ def _terms(timeout: float | None, priority: float) -> Terms:
 
 
 def _listed(xs: Iterable[Any], most: int) -> list[Any]:
+    if type(xs) is list:
+        return xs[:most]
     if isinstance(xs, str | bytes | bytearray | Mapping) or not isinstance(xs, Iterable):
         raise ArgumentTypeError(
             f"many() takes a list of inputs, not one {type(xs).__name__}: use service(x) for that"

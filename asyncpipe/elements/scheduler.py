@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from time import perf_counter
 from typing import Protocol
 
@@ -21,7 +21,9 @@ class Intake(Protocol):
     def may_flush(self, rule: Rule) -> bool: ...
 
 
-async def schedule(rule: Rule, intake: Intake, timeout: float) -> AsyncGenerator[None, None]:
+async def schedule(
+    rule: Rule, intake: Intake, timeout: float, expects_company: Callable[[], bool] = lambda: True
+) -> AsyncGenerator[None, None]:
     """Yields whenever `rule.full` has a group to give."""
     arrivals: deque[tuple[int, float]] = deque()  # When the rule reached each position.
     has_waited = False
@@ -34,7 +36,7 @@ async def schedule(rule: Rule, intake: Intake, timeout: float) -> AsyncGenerator
         if arrivals and rule.position >= rule.replayed_until and intake.may_flush(rule):
             left = arrivals[0][1] + timeout - perf_counter()
         if left is not None and left <= 0:
-            if not (rule.full or has_waited):
+            if not (rule.full or has_waited) and expects_company():
                 has_waited = True
                 await asyncio.sleep(0)  # What is merely a pass of the loop away is ready too.
                 continue

@@ -2,7 +2,7 @@
 
 import copy
 import datetime
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from numbers import Number
 from pathlib import PurePath
@@ -18,18 +18,28 @@ from asyncpipe.elements.columnar import LARGE_ROW, Slices
 from asyncpipe.elements.fields import Fields
 from asyncpipe.elements.snapshots import is_dataclass
 
+RowsOf = Callable[[Any], list[Any]]
+
 _CONSTANTS = (str, bytes, Number, Enum, PurePath, datetime.date, datetime.time, datetime.timedelta)
 
 
-def split(batch: Any) -> list[Any]:
-    """The elements of a batch."""
-    return blocks.rows(as_block(batch))
+def split(batch: Any, rows_of: RowsOf | None = None) -> list[Any]:
+    """The elements of a batch. `rows_of` splits each list or array in it, in place of `list`."""
+    if rows_of is None:
+        return blocks.rows(as_block(batch))
+    return blocks.rows(_block(batch, _length(batch), rows_of))
 
 
 def as_block(batch: Any) -> Block:
     """The elements of a batch, as columns unless they are too large to be worth copying."""
     if type(batch) is list:
         return batch
+    block = _block(batch, size := _length(batch), None)
+    is_small = isinstance(block, list) or block.nbytes < size * LARGE_ROW
+    return block if is_small else block.rows()
+
+
+def _length(batch: Any) -> int:
     parts = {path: leaf for path, leaf in leaves(batch) if leaf is not None}
     # With nothing but constants there are no rows, and `_size` says so of the first.
     columns = {path: leaf for path, leaf in parts.items() if not _is_constant(leaf)} or parts
@@ -39,9 +49,7 @@ def as_block(batch: Any) -> Block:
         raise ElementError(
             f"cannot unbatch: the parts need one length, but {listed or 'none has any'}"
         )
-    block = _block(batch, size := sizes.popitem()[1])
-    is_small = isinstance(block, list) or block.nbytes < size * LARGE_ROW
-    return block if is_small else block.rows()
+    return sizes.popitem()[1]
 
 
 def _is_constant(leaf: Any) -> bool:
@@ -64,18 +72,20 @@ def _size(leaf: Any, path: str) -> int:
     return len(leaf)
 
 
-def _block(batch: Any, size: int) -> Block:
+def _block(batch: Any, size: int, rows_of: RowsOf | None) -> Block:
     parts = branches(batch)
     if parts is None and _is_constant(batch):
         is_mutable = hasattr(batch, "ndim") and not isinstance(batch, np.generic)
         return [_copy(batch) for _ in range(size)] if is_mutable else [batch] * size
+    if parts is None and rows_of is not None:
+        return rows_of(batch)
     if type(batch) is np.ndarray:
         return Slices(batch)
     if parts is None:
         return list(batch)
     if not parts:
         return [rebuild(batch, ()) for _ in range(size)]
-    block = Fields.like(batch, [_block(part, size) for part in parts.values()])
+    block = Fields.like(batch, [_block(part, size, rows_of) for part in parts.values()])
     if isinstance(batch, dict) and is_dataclass(batch):  # The outputs of transformers' models.
         return [_with_items(batch, row) for row in block.rows()]
     # A dataclass may have attributes beside its fields, which differ from batch to batch.

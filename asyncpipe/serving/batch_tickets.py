@@ -2,6 +2,7 @@
 
 import contextvars
 import logging
+from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +15,7 @@ from asyncpipe.serving.tickets import ServedTicket, Terms
 
 _ALWAYS_LOGGED = 10  # After so many failed batches, only every power of two is.
 _INPUTS_LOGGED = 4  # Of one batch.
+_is_abandoned = attrgetter("abandoned")
 
 logger = logging.getLogger("asyncpipe")
 
@@ -44,8 +46,7 @@ class BatchTicket(ServedTicket):
     @property
     def abandoned(self) -> bool:
         # Until work has gone into it, a batch is cheap to form again without those who left.
-        left = [member.abandoned for member in self.members]
-        return all(left) if self.worked_on else any(left)
+        return (all if self.worked_on else any)(map(_is_abandoned, self.members))
 
     def __len__(self) -> int:
         return len(self.members)
@@ -93,6 +94,7 @@ class BatchTicket(ServedTicket):
                 whole = Failed(len(entries), _INPUTS_LOGGED if is_logged else 0)
             size = 1 if singly else (len(entries) + 1) // 2
             line.regrouped += [(entries[i : i + size], whole) for i in range(0, len(entries), size)]
+        line.changed.wake()
 
     def _log_failure(self, error: BaseException) -> bool:
         count = self._line.failures = self._line.failures + 1
@@ -108,8 +110,7 @@ class BatchTicket(ServedTicket):
         """No longer keep later batches from leaving."""
         if self.is_in_flight:
             self.is_in_flight = False
-            self._line.in_flight -= 1
-            self._line.changed.wake()
+            self._line.make_way()
 
     def land(self) -> None:
         self.has_landed, self._entries = True, []

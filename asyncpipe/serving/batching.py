@@ -25,6 +25,7 @@ from asyncpipe.serving.requests import ServedRequests
 from asyncpipe.stages.batch import LIGHT_BYTES, Batch
 
 _OVERTAKEN = 256  # A rare bucket leaves, full or not, once this many requests have passed it.
+_LONE_CALLER = 8
 
 
 class ServedBatch(Node):
@@ -86,7 +87,8 @@ class ServedBatch(Node):
         elif not self._is_first:
             source = batch.elements(context, None)
         intake = _Intake(context, source, line, rule)
-        async with aclosing(schedule(rule, intake, batch.grouping.timeout or 0.0)) as steps:
+        steps = schedule(rule, intake, batch.grouping.timeout or 0.0, intake.expects_company)
+        async with aclosing(steps):
             async for _ in steps:
                 entries, part_of = intake.next_group(rule)
                 if len(entries) > 1 and batch.is_ours and part_of is None:
@@ -119,7 +121,7 @@ class _Intake:
             self._buffer = Buffer(context, source, rule.appetite, arrived=line.changed)
         self._regrouped: tuple[Chunk, Failed | None] | None = None
         self._held: Counter[float] = Counter()  # The priorities in a rule that has buckets.
-        self._jumps = 0
+        self._jumps = self._alone_in_a_row = 0
         self._is_overdue = False  # The next group has been overtaken enough.
 
     async def offer(self, rule: Rule) -> bool:
@@ -131,12 +133,14 @@ class _Intake:
                     return False
                 line.add_chunk(chunk)
                 del chunk
+            line.is_forming = bool(rule.full) or rule.oldest is not None
             if not line.has_room:
                 await line.changed.wait()
                 continue
             while line.count and not rule.full and not line.regrouped:
                 await self._add(rule, line.take(rule.appetite - _count_held(rule)))
             oldest = rule.oldest
+            line.is_forming = bool(rule.full) or oldest is not None
             if line.regrouped:
                 entries, part_of = line.regrouped.popleft()
                 self._regrouped = _as_group(entries), part_of
@@ -148,7 +152,14 @@ class _Intake:
                 return True
 
     def may_flush(self, rule: Rule) -> bool:
-        return not rule.full and self._line.is_idle
+        is_idle = not rule.full and self._line.is_idle
+        if not is_idle:
+            self._alone_in_a_row = 0
+        return is_idle
+
+    def expects_company(self) -> bool:
+        """Not while each request finds the model idle and goes alone."""
+        return self._buffer is not None or self._alone_in_a_row < _LONE_CALLER
 
     async def _add(self, rule: Rule, offered: list[Entry]) -> None:
         context, start = self._context, rule.position
@@ -168,6 +179,7 @@ class _Intake:
         """Once `rule.full` has one. It is empty if all its callers have left."""
         group, part_of = rule.full.popleft(), None
         entries = _entries(group)
+        self._alone_in_a_row = self._alone_in_a_row + 1 if len(entries) == 1 else 0
         if self._regrouped is not None and group is self._regrouped[0]:
             part_of, self._regrouped = self._regrouped[1], None
         elif rule.keyed:

@@ -9,9 +9,11 @@ from asyncpipe.core import tree
 from asyncpipe.core.errors import ElementError
 from asyncpipe.cuda.leaves import is_tensor
 from asyncpipe.elements import snapshots
+from asyncpipe.serving.streams import End
 
 _INT64_END = 1 << 63
 _SIMPLE = frozenset({float, bool, str, bytes, type(None)})
+_IMMUTABLE = _SIMPLE | {int, End}
 _NEVER_STACKED = frozenset({str, bytes, dict, type(None)})
 
 
@@ -87,12 +89,17 @@ def _form(value: Any, pads: bool) -> object:
     return kind, tuple((key, _form(part, pads)) for key, part in parts.items())
 
 
-def detached(rows: list[Any]) -> list[Any]:
+def own_rows(column: Any) -> list[Any]:
     """The rows with memory of their own. A view would carry the whole batch into a pickle."""
-    return [
-        row if type(row) in _SIMPLE or isinstance(row, int | np.number) else _detached(row)
-        for row in rows
-    ]
+    if is_numbers(column):
+        return list(column) if column.ndim == 1 else [row.copy() for row in column]
+    if is_tensor(column):
+        return [row.clone() for row in column.detach()]
+    return [row if type(row) in _IMMUTABLE else _detached(row) for row in column]
+
+
+def is_numbers(value: Any) -> bool:
+    return type(value) is np.ndarray and value.ndim > 0 and value.dtype.kind in "biufc"
 
 
 def _detached(row: Any) -> Any:

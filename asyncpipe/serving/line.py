@@ -21,6 +21,7 @@ class Line(Backlog):
         # Parts of a batch, which leave as they are and before any other.
         self.regrouped: deque[tuple[list[Entry], Failed | None]] = deque()
         self.in_flight = 0
+        self.is_forming = False  # Some requests have left the line for a batch that has yet to go.
         self.failures = 0
         self.sizes: Counter[int] = Counter()
         self.streams = False  # A flat_map comes before the unbatch.
@@ -45,6 +46,12 @@ class Line(Backlog):
         # Little's law: the time that a batch takes, over the time between two at the slowest stage.
         passage = sum(meter.busy_seconds * meter.concurrency for meter in calls)
         return self.in_flight < round(passage / max(meter.busy_seconds for meter in calls))
+
+    def make_way(self) -> None:
+        """One batch fewer is in flight. Unless that lets another go, its callers wake first."""
+        self.in_flight -= 1
+        if self.count or self.regrouped or self.is_forming or self.streams:
+            self.changed.wake()
 
     def _later_calls(self) -> list[Meter]:
         """The stages between batch and unbatch that make calls. All are open once a batch is."""

@@ -31,6 +31,8 @@ class ServedTicket:
         "worked_on",
     )
 
+    nbytes = 0  # So that weighing a call does not walk through its ticket to all the others.
+
     def __init__(self, terms: Terms, variables: contextvars.Context) -> None:
         self.arrived, self.priority, self.late_at = terms
         self.variables = variables

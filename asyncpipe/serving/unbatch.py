@@ -1,19 +1,16 @@
 """`unbatch` in a service: each caller of a batch gets their own row."""
 
-from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from asyncpipe.calls.around import around_calls
 from asyncpipe.core import faults
 from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream
 from asyncpipe.core.context import Context
-from asyncpipe.core.memory import weigh_all
+from asyncpipe.core.memory import weigh
 from asyncpipe.core.node import Node
 from asyncpipe.core.threads import off_loop
 from asyncpipe.elements.splitting import split
-from asyncpipe.serving.isolation import Ambiguous, TupleCheck, check_rows, detached
+from asyncpipe.serving.isolation import Ambiguous, TupleCheck, check_rows, is_numbers, own_rows
 from asyncpipe.serving.line import Line
 from asyncpipe.stages.batch import LIGHT_BYTES
 
@@ -27,14 +24,19 @@ class ServedUnbatch(Node):
         check_tuples, around = TupleCheck(), around_calls(context, self.traits.device)
         self.line.unbatch = context.meter
 
-        def own_rows(rows: list[Any]) -> list[Any]:
+        def rows_of(batch: Any) -> list[Any]:
+            if is_numbers(batch):
+                return own_rows(batch)
+            check_rows(batch)
             with around():
-                return detached(rows)
+                return split(batch, own_rows)
 
         async for chunk in context.open(self.source, None):
             for batch, ticket in zip(chunk.items, chunk.tickets or (), strict=True):
                 try:
-                    rows = await _rows_of(batch, len(ticket), check_tuples, own_rows)
+                    is_light = weigh(batch) < LIGHT_BYTES
+                    rows = rows_of(batch) if is_light else await off_loop(rows_of, batch)
+                    check_tuples(batch, len(ticket))
                     rows, tickets = ticket.deal(rows)
                 except Exception as error:
                     # Halving would go on until some field happened to be as long as the batch.
@@ -49,18 +51,6 @@ class ServedUnbatch(Node):
                     yield Chunk(rows, NO_STATE, tickets)
                 del rows, tickets
             del chunk, batch, ticket
-
-
-async def _rows_of(
-    batch: Any, callers: int, check_tuples: TupleCheck, own_rows: Callable[[list[Any]], list[Any]]
-) -> list[Any]:
-    is_numbers = type(batch) is np.ndarray and batch.ndim and batch.dtype.kind in "biufc"
-    if is_numbers and batch.nbytes < LIGHT_BYTES:
-        return list(batch) if batch.ndim == 1 else [row.copy() for row in batch]
-    check_rows(batch)
-    rows = split(batch)
-    check_tuples(batch, callers)
-    return own_rows(rows) if weigh_all(rows) < LIGHT_BYTES else await off_loop(own_rows, rows)
 
 
 def answer(results: list[Any], tickets: list[Any]) -> None:
