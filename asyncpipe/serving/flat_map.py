@@ -34,7 +34,7 @@ class ServedFlatMap(Node):
     def __init__(self, node: FlatMap) -> None:
         super().__init__(node.source)
         self.name, self.fn, self.is_async = node.name, node.fn, node.is_async
-        self.on_error: faults.OnError = node._on_error
+        self.on_error: faults.OnError = node.on_error
         self.outputs = Backlog()
 
     async def run(self, context: Context, state: State) -> Stream:
