@@ -4,25 +4,28 @@ The state just past a part is the input's state just past its last row, so whoev
 can commit the two together, while the next part is being filled.
 """
 
+import asyncio
 from bisect import bisect_left
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asyncpipe.core.buffer import Buffer
 from asyncpipe.core.chunk import After, Chunk, State, Stream, constant, spaced
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import StateError
+from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.node import Node, Passing
 from asyncpipe.core.scope import Signal
 from asyncpipe.core.stopping import Stopped
-from asyncpipe.core.threads import off_loop
 from asyncpipe.core.traits import Needs
 from asyncpipe.writing.cutting import Cutter
 from asyncpipe.writing.identity import inputs_of
 
 _MOST_CHUNKS_TO_AN_ERROR = 16
+_SMALL_BYTES = 1 << 20
 
 
 class End(NamedTuple):
@@ -66,40 +69,45 @@ class Parts(Passing):
             inputs = await inputs_of(context, self.source)
         stream = context.open_ahead(self.source, state)
         buffer = Buffer(context, stream, arrived=self.deadline.changed)
+        # Always the same thread, since the allocators keep freed memory for each one.
+        thread = ThreadPoolExecutor(1, "asyncpipe-writer")
+        context.scope.defer(partial(thread.shutdown, wait=False))
+        on_thread: Any = partial(asyncio.get_running_loop().run_in_executor, thread)
         cutter, after = self._cutter, partial(constant, state)
         due = None  # When the open part must end, if one is open.
+        are_small = True  # Small chunks are joined, since each costs a hop to a thread.
         refusal: BaseException | None = None
         error: BaseException | None = None
         while not (error or refusal):
             is_ready = await self._wait(buffer, due)
             if due is not None and monotonic() >= due:
-                yield Chunk([await off_loop(cutter.finish)], after)
+                yield Chunk([await on_thread(cutter.finish)], after)
                 due = None
                 continue
             try:
                 if not is_ready:
                     raise Stopped
-                if (chunk := buffer.take()) is None:
+                if (chunk := buffer.take(everything=are_small)) is None:
                     break
             except (Exception, Stopped) as raised:
                 error = raised
                 break
             usable, refusal = self._usable(chunk)
-            done = 0
+            done, are_small = 0, weigh_all(chunk.items) < _SMALL_BYTES
             while done < usable and not error:
                 began = monotonic()
-                if count := await off_loop(cutter.add, chunk.items[done:usable]):
+                if count := await on_thread(cutter.add, chunk.items[done:usable]):
                     done += count
                     after = partial(spaced, chunk.after, done - 1, 1)
                     due = began + self._max_seconds if due is None else due
                 if cutter.is_full:
-                    yield Chunk([await off_loop(cutter.finish)], after)
+                    yield Chunk([await on_thread(cutter.finish)], after)
                     due = None
                 error = cutter.misfit
             del chunk
         # What came before an error or a stop has been paid for, so it is kept.
         if due is not None:
-            yield Chunk([await off_loop(cutter.finish)], after)
+            yield Chunk([await on_thread(cutter.finish)], after)
         if error is not None:
             raise error
         if refusal is not None:

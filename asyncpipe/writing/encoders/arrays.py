@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from asyncpipe.core import blocks
 from asyncpipe.core.blocks import Block, Path, Stacking
 from asyncpipe.core.errors import ElementError
+from asyncpipe.elements.columnar import Slices
 from asyncpipe.writing.encoders.base import Encoder, Piece, unmasked
 
 _NUMBERS = "biufc"
@@ -51,7 +52,8 @@ class Arrays(Encoder):
         self._row = layout and (np.dtype(layout[0]), tuple(layout[1]))
 
     def encode(self, block: Block, first: int) -> Piece:
-        array = blocks.stack(block, Stacking(np.empty, _of_rows))
+        is_array = type(block) is Slices  # Stacking would copy it.
+        array = block.array if is_array else blocks.stack(block, Stacking(np.empty, _of_rows))
         if not isinstance(array, np.ndarray) or array.dtype.kind not in _NUMBERS:
             array = _of_rows(list(map(_as_array, blocks.rows(block))), ())
         dtype, shape = self._row or (array.dtype, array.shape[1:])

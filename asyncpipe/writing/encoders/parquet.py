@@ -6,6 +6,7 @@ column is an error: programs that take a folder's schema from one file would sil
 
 import base64
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
 
@@ -24,6 +25,7 @@ GROUP_BYTES = 16 << 20
 _GROUP_ROWS = 1 << 20
 _MOST_WIDENINGS = 1000
 _MOST_PIECES = 256
+_SAMPLE = 2048
 _SECONDS_A_COLUMN = 0.002
 
 logger = logging.getLogger("asyncpipe")
@@ -137,7 +139,12 @@ class Parquet(Encoder):
         batch = pa.RecordBatch.from_struct_array(pa.concat_arrays(self._group))
         self._group, self._joined, self._group_rows, self._group_bytes = [], 0, 0, 0
         if self._writer is None:
-            self._writer = pq.ParquetWriter(self._file, batch.schema, compression=self.compression)
+            self._writer = pq.ParquetWriter(
+                self._file,
+                batch.schema,
+                compression=self.compression,
+                use_dictionary=list(_repetitive(batch.to_struct_array(), ())),
+            )
         self._writer.write_batch(batch, row_group_size=len(batch))
         self._is_settled = True
 
@@ -152,3 +159,18 @@ class Parquet(Encoder):
             with suppress(OSError, pa.ArrowException):
                 self._writer.close()
             self._writer.is_open = False
+
+
+def _repetitive(array: Any, path: tuple[str, ...]) -> Iterator[str]:
+    """The columns that are worth a dictionary. pyarrow would build one for each, which is slow."""
+    if pa.types.is_struct(array.type):
+        for field, column in zip(array.type, array.flatten(), strict=True):
+            yield from _repetitive(column, (*path, field.name))
+    elif pa.types.is_list(array.type):
+        yield from _repetitive(array.flatten(), (*path, "list", "element"))
+    elif array.null_count < len(array) and array.type != pa.float16():
+        sample = array[:_SAMPLE].drop_null()
+        repeats = len(sample) - len(sample.unique())
+        # n draws from k values have about n * n / 2k repeats. So: does each value come twice?
+        if len(sample) ** 2 <= repeats * len(array):
+            yield ".".join(path)
