@@ -1,7 +1,7 @@
 """Rows into parts. Where a part ends depends on its rows alone, and not on how they arrive."""
 
 import threading
-from time import thread_time
+from time import sleep, thread_time
 from typing import Any, NamedTuple
 
 from asyncpipe.core.blocks import Block
@@ -59,8 +59,11 @@ class Cutter:
             if len(block) == 1:
                 self.misfit = self._misfit(error)
             return 0
+        seconds = thread_time() - began
         count = self._write(piece)
-        self._step = resize(self._step, count, thread_time() - began, self._encoder.seconds)
+        self._step = resize(self._step, count, seconds, self._encoder.seconds)
+        if seconds > self._encoder.seconds / 2:
+            sleep(0)  # Hands over the GIL, for which the loop would otherwise wait 5 ms at a time.
         return count
 
     def _write(self, piece: Piece) -> int:

@@ -55,9 +55,13 @@ def _sample(source: Node) -> str:
             parts = tuple(column for _, column in leaves(source.content))
         data = [part for part in parts if type(part) in (list, tuple, range, np.ndarray, np.memmap)]
         picked = [[*part[:: len(part) // _SAMPLES + 1], *part[-1:]] for part in data]
-        # One by one, since a fingerprint also tells which parts are the very same object.
-        _samples[source] = digest([fingerprint(x, keyed=True) for xs in picked for x in xs])
+        _samples[source] = digest([_hash_of(element) for some in picked for element in some])
     return _samples[source]
+
+
+def _hash_of(element: Any) -> str:
+    """A URL stays the same when it is signed anew."""
+    return identity(element) if isinstance(element, str) else fingerprint(element, keyed=True)
 
 
 async def inputs_of(context: Context, node: Node) -> str:

@@ -30,7 +30,7 @@ def ids(format, files):
     if not files:
         return []
     if format == "arrays":
-        return [int(each[0]) for file in files for each in np.load(file)]
+        return [int(each[0]) for each in ap.read_arrays(files)]
     if format == "webdataset":
         return [int(each["cls"]) for each in ap.read_webdataset(files)]
     if format == "tfrecord":

@@ -120,8 +120,7 @@ def test_a_bucket_gets_what_a_disk_does(store, unbroken, format):
     files = write_job(folder + "/", format, store.options)
     assert output(store.contents(folder)) == unbroken(format)
     assert write_job(folder, format, store.options) == files
-    if format != "arrays":
-        assert sorted(ids(format, files)) == list(range(25))
+    assert sorted(ids(format, files)) == list(range(25))
 
 
 def test_objects_of_others_are_refused_but_not_a_neighbour_or_a_folder_marker(store):

@@ -35,6 +35,7 @@ async def test_parts_end_at_max_rows_and_a_second_run_does_nothing(tmp_path, for
     assert [ids(format, [file]) for file in files] == [
         [*range(n, min(n + 10, 25))] for n in (0, 10, 20)
     ]
+    assert ids(format, tmp_path) == list(range(25))
     before = contents(tmp_path)
     assert pipeline(format).write(tmp_path, format) == files
     assert contents(tmp_path) == before

@@ -24,7 +24,7 @@ class Encoder:
     format: str
     suffix: str
     takes_columns = False  # It takes any block. Otherwise it is given lists.
-    seconds = 0.002  # How long a call of `encode` and `write` should take.
+    seconds = 0.002  # How long a call of `encode` should take.
 
     def __init__(self, compression: str | None, rank: int | None) -> None:
         self.compression, self.rank = compression, rank

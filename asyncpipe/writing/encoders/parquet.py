@@ -6,7 +6,7 @@ column is an error: programs that take a folder's schema from one file would sil
 
 import base64
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import IO, Any
 
@@ -26,7 +26,8 @@ _GROUP_ROWS = 1 << 20
 _MOST_WIDENINGS = 1000
 _MOST_PIECES = 256
 _SAMPLE = 2048
-_SECONDS_A_COLUMN = 0.002
+_EXAMPLE = "{'id': 7, 'text': 'a row'}"
+_SECONDS_A_COLUMN = 0.0002
 
 logger = logging.getLogger("asyncpipe")
 
@@ -56,13 +57,15 @@ class Parquet(Encoder):
 
     def _adopt(self, kind: Any) -> None:
         self._type = kind
-        # Each column is a call of its own, so the GIL is still given up often.
-        self.seconds = _SECONDS_A_COLUMN * len(columns_of(kind))
+        # Each column has a fixed cost, which would otherwise shrink a wide table's pieces to a row.
+        self.seconds = Encoder.seconds + _SECONDS_A_COLUMN * len(columns_of(kind))
 
     def encode(self, block: Block, first: int) -> Piece:
+        if isinstance(block, list) and not isinstance(block[0], Mapping):
+            raise not_a_dict(block[0], _EXAMPLE)
         rows = to_arrow(block)
         if not pa.types.is_struct(rows.type) or rows.null_count:
-            raise not_a_dict(blocks.rows(block)[0], "{'id': 7, 'text': 'a row'}")
+            raise not_a_dict(blocks.rows(block)[0], _EXAMPLE)
         kind = wider(self._type, rows.type)
         if widens := kind != self._type:
             if len(rows) > 1:  # So that the schema changes at the same row in every run.
