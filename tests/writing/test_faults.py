@@ -19,8 +19,6 @@ from tests.writing.support import (
 )
 from tests.writing.victim import FAILED, FINISHED
 
-SWEEPS = ["jsonl", *(pytest.param(each, marks=pytest.mark.slow) for each in FORMATS[1:])]
-
 
 def assert_recovers(folder, format, expected):
     assert_only_final_parts(contents(folder), expected)
@@ -28,7 +26,8 @@ def assert_recovers(folder, format, expected):
     assert output(contents(folder)) == expected
 
 
-@pytest.mark.parametrize("format", SWEEPS)
+@pytest.mark.slow
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_kill_at_every_step(tmp_path, victims, unbroken, format):
     expected = unbroken(format)
     for step in count():
@@ -39,7 +38,6 @@ def test_a_kill_at_every_step(tmp_path, victims, unbroken, format):
     assert status == FINISHED and step > 40
 
 
-@pytest.mark.slow
 def test_kills_during_recovery_too(tmp_path, victims, unbroken):
     expected = unbroken("jsonl")
     for step in count():
