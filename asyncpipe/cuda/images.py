@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,26 @@ _compiling = threading.Lock()
 _kernels: dict[tuple[Any, int, str], Any] = {}
 
 
+class PendingImages(Pending):
+    """Decoded images that await the kernel. Cutting and joining their batches moves no pixel."""
+
+    def __init__(
+        self, recipe: Recipe, fill: Callable[..., object], rows: list[Any], owners: list[object]
+    ) -> None:
+        shape = (len(rows), *recipe.shape)
+        super().__init__(shape, np.dtype(recipe.dtype), partial(fill, rows, owners))
+        self._like, self._rows, self._owners = partial(PendingImages, recipe, fill), rows, owners
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, part: slice) -> PendingImages:
+        return self._like(self._rows[part], self._owners)
+
+    def __add__(self, other: PendingImages) -> PendingImages:
+        return self._like(self._rows + other._rows, self._owners + other._owners)
+
+
 class GpuRenderer:
     """Decodes on streams that never wait for the consumer, so it overlaps the training step."""
 
@@ -55,8 +76,8 @@ class GpuRenderer:
 
         self._parallel.map(on_cpu, len(rest))
         kept = [(rows[index], pixels[index]) for index in failures.survivors(rows)]
-        fill = partial(_fill, consumer.cupy, _kernel(consumer, recipe.dtype), recipe, kept, owners)
-        return Pending((len(kept), *recipe.shape), np.dtype(recipe.dtype), fill)
+        fill = partial(_fill, consumer.cupy, _kernel(consumer, recipe.dtype), recipe)
+        return PendingImages(recipe, fill, kept, [owners])
 
     def _decode(self, images: list[Encoded]) -> tuple[list[int], object]:
         consumer = self._consumer

@@ -1,9 +1,11 @@
 """Decode and augment images on the CPU. Needs the `image` extra.
 
-Images are RGB arrays of uint8, (height, width, 3). No function changes its input.
+Images are RGB arrays of uint8, (height, width, 3), unless `decode` is given another mode. No
+function changes its input.
 """
 
-from asyncpipe.image.headers import ImageError
+from asyncpipe.image.class_folders import ImageFolder, folder
+from asyncpipe.image.errors import ImageError
 from asyncpipe.image.transforms import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -20,8 +22,10 @@ __all__ = [
     "IMAGENET_MEAN",
     "IMAGENET_STD",
     "ImageError",
+    "ImageFolder",
     "center_crop",
     "decode",
+    "folder",
     "normalize",
     "random_brightness",
     "random_flip",

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from asyncpipe.calls.parallel import ParallelLoop
+from asyncpipe.core.errors import ElementError, StorageError
 from asyncpipe.core.randomness import draws
-from asyncpipe.image.headers import Encoded, ImageError, examine
+from asyncpipe.image.errors import ImageError, name_in, named
+from asyncpipe.image.headers import Encoded, as_file, examine
+from asyncpipe.image.pixels import Size, decode_raw, nearest
 from asyncpipe.image.recipe import DRAWS, Choice, Recipe
 
 T = TypeVar("T")
@@ -20,16 +23,18 @@ class Row(NamedTuple):
 
 
 class Failures:
-    """The bad images of one batch, by their place in it."""
+    """The bad images of one batch, by their place in it. `name_of` gives a place's file or key."""
 
-    def __init__(self, strict: bool) -> None:
-        self._strict = strict
+    def __init__(self, strict: bool, name_of: Callable[[int], str]) -> None:
+        self._strict, self._name_of = strict, name_of
         self.errors: dict[int, Exception] = {}
 
     def attempt(self, place: int, fn: Callable[..., T], *args: Any) -> T | None:
         try:
             return fn(*args)
-        except ImageError as error:
+        except (ImageError, StorageError) as error:
+            if isinstance(error, ImageError):
+                named(error, self._name_of(place))
             # Its frames would keep the whole batch alive.
             self.errors[place] = error.with_traceback(None)
             return None
@@ -49,15 +54,64 @@ class Renderer(Protocol):
 
 
 def plan(
-    encoded: Sequence[Any], recipe: Recipe, key: int, max_pixels: int, failures: Failures
+    encoded: Sequence[Any],
+    recipe: Recipe,
+    key: int,
+    max_pixels: int,
+    failures: Failures,
+    parallel: ParallelLoop,
 ) -> list[Row]:
     """An image's draws follow from its place, so a bad neighbour does not change them."""
     bits = draws(key, 0, len(encoded) * DRAWS).reshape(-1, DRAWS) >> np.uint64(11)
-    rows = []
-    for place, numbers in enumerate((bits / (1 << 53)).tolist()):
-        if (image := failures.attempt(place, examine, encoded[place], max_pixels)) is not None:
-            rows.append(Row(place, image, recipe.choose(image, numbers)))
-    return rows
+    numbers = (bits / (1 << 53)).tolist()
+
+    def one(place: int) -> Row | None:
+        image = failures.attempt(place, examine, encoded[place], max_pixels)
+        return image and Row(place, image, recipe.choose(image, numbers[place]))
+
+    # Files are worth threads, since they have to be read.
+    are_files = len(encoded) and as_file(encoded[0]) is not None
+    rows = parallel.map(one, len(encoded)) if are_files else map(one, range(len(encoded)))
+    return list(filter(None, rows))
+
+
+def cut_masks(
+    masks: Sequence[Any],
+    rows: list[Row],
+    size: Size,
+    max_pixels: int,
+    failures: Failures,
+    parallel: ParallelLoop,
+) -> dict[int, Any]:
+    """By place, the part of each mask that its image shows, mirrored if that is."""
+
+    def cut(row: Row) -> Any:
+        try:
+            mask = examine(masks[row.place], max_pixels)
+            if mask.upright_size != row.image.upright_size:
+                raise ImageError(
+                    "it has {} x {} pixels, and the image {} x {}".format(
+                        *mask.upright_size, *row.image.upright_size
+                    )
+                )
+            values = nearest(decode_raw(mask), row.choice.box, size)
+        except ImageError as error:
+            raise named(error, f"the mask {name_in(as_file(masks[row.place]))}".strip()) from None
+        return values[:, ::-1] if row.choice.mirror else values
+
+    parts = parallel.map(lambda i: failures.attempt(rows[i].place, cut, rows[i]), len(rows))
+    return {row.place: part for row, part in zip(rows, parts, strict=True)}
+
+
+def stack_masks(masks: list[Any], recipe: Recipe) -> Any:
+    if len({mask.shape for mask in masks}) > 1:
+        shapes = sorted({mask.shape[2:] for mask in masks})
+        raise ElementError(
+            f"the masks of one batch differ in their channels, {shapes}: save them all in one mode"
+        )
+    stacked = np.stack(masks) if masks else np.empty((0, *recipe.size), np.uint8)
+    is_planar = recipe.layout == "CHW" and stacked.ndim == 4
+    return np.ascontiguousarray(stacked.transpose(0, 3, 1, 2) if is_planar else stacked)
 
 
 class CpuRenderer(NamedTuple):

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import io
 import math
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from asyncpipe.core.errors import require
-from asyncpipe.image.headers import Encoded, ImageError
+from asyncpipe.image.errors import ImageError
+from asyncpipe.image.headers import Encoded, check_png_pixels
+from asyncpipe.image.libraries import library, opened_by_pillow
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -31,11 +31,6 @@ class Box(NamedTuple):
     left: float
     height: float
     width: float
-
-
-@functools.cache
-def library(name: str) -> Any:
-    return require(name, "image")
 
 
 def decode_box(image: Encoded, box: Box, size: Size, out: Pixels | None = None) -> Pixels:
@@ -76,26 +71,73 @@ def _stored(image: Encoded, factor: int, *, rough: bool = False) -> tuple[Pixels
                 fastupsample=rough,
             )
         except ValueError as error:
+            if image.lacks_end:
+                raise ImageError(f"the JPEG image is truncated: {error}") from None
             if _LOST_PIXELS.search(str(error)):
                 raise ImageError(f"the JPEG image is damaged: {error}") from None
         else:
             if image.plain_jpeg:  # Any other was decoded only to find damage, which Pillow hides.
                 return decoded, factor
-    pixels = _unusual_jpeg(image) if image.format == "JPEG" else _png_or_webp(image)
+    pixels = (
+        _png_or_webp(image) if image.format in ("PNG", "WebP") and not image.lacks_end else None
+    )
     if pixels is None or pixels.shape != (image.height, image.width, 3):
-        raise ImageError(f"the {image.format} image is damaged: its pixels cannot be decoded")
+        pixels = _by_pillow(image, _as_rgb)
     return pixels, 1
 
 
-def _unusual_jpeg(image: Encoded) -> Pixels | None:
-    """CMYK, odd subsampling or stray bytes between segments, all of which Pillow takes."""
-    reader = library("PIL.JpegImagePlugin").JpegImageFile
-    try:
-        with reader(io.BytesIO(image.data)) as opened:
-            expected = opened.size == (image.width, image.height)
-            return np.array(opened.convert("RGB")) if expected else None
-    except (OSError, SyntaxError, ValueError, UserWarning) as error:
-        raise ImageError(f"the JPEG image is damaged: {error}") from None
+def _by_pillow(image: Encoded, convert: Callable[[Any], NDArray[Any]]) -> NDArray[Any]:
+    """Every rarer format, and the files of the common ones that the quick decoders refuse."""
+    if image.format == "PNG":
+        check_png_pixels(image.data)
+    with opened_by_pillow(image.data, image.format) as opened:
+        # Its size is checked before and after, since only that of the header is known to be safe.
+        pixels = convert(opened) if opened.size == (image.width, image.height) else None
+    if pixels is None or pixels.shape[:2] != (image.height, image.width):
+        raise ImageError(f"the {image.format} image is damaged: its pixels cannot be decoded")
+    return pixels
+
+
+def _as_rgb(opened: Any) -> Pixels:
+    if opened.mode.startswith("I;16") or (opened.mode, opened.format) == ("I", "PPM"):
+        grey: Pixels = (np.array(opened) >> 8).astype(np.uint8)  # Pillow would clip it at 255.
+        return grey[..., None].repeat(3, axis=2)
+    opened.load()
+    opened.info.pop("transparency", None)  # It is dropped anyway, and Pillow would warn of that.
+    return np.array(opened.convert("RGB"))
+
+
+def decode_raw(image: Encoded) -> NDArray[Any]:
+    """The upright values that the file stores, such as palette indices, in their own type."""
+    if image.format == "JPEG":
+        _stored(image, 8)  # Only to find damage.
+    pixels = _deep_colour(image) if image.format == "PNG" else None
+    if pixels is None:
+        pixels = _by_pillow(image, np.array)
+    transpose, rows, columns = image.turn
+    pixels = pixels.swapaxes(0, 1) if transpose else pixels
+    dtype = np.dtype(np.uint8) if pixels.dtype == bool else pixels.dtype.newbyteorder("=")
+    return np.ascontiguousarray(pixels[:: -1 if rows else 1, :: -1 if columns else 1], dtype)
+
+
+def _deep_colour(image: Encoded) -> NDArray[Any] | None:
+    """A PNG of 16-bit colours, such as an optical flow, which Pillow would cut to 8 bits."""
+    if (channels := {b"\x10\2": [2, 1, 0], b"\x10\6": [2, 1, 0, 3]}.get(image.data[24:26])) is None:
+        return None
+    cv2 = library("cv2")
+    pixels = cv2.imdecode(np.frombuffer(image.data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        raise ImageError("the PNG image is damaged: its pixels cannot be decoded")
+    return np.take(pixels, channels, axis=2)
+
+
+def nearest(pixels: NDArray[Any], box: Box, size: Size) -> NDArray[Any]:
+    """Crop and resize without blending, so that a mask gains no value that it did not have."""
+    rows, columns = (
+        (start + (np.arange(count) + 0.5) * (length / count)).astype(np.intp)
+        for start, length, count in zip(box[:2], box[2:], size, strict=True)
+    )
+    return pixels.take(rows, axis=0).take(columns, axis=1)
 
 
 def _png_or_webp(image: Encoded) -> Pixels | None:

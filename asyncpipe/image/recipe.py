@@ -14,7 +14,8 @@ import numpy as np
 from asyncpipe.core import checks
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.image.headers import Encoded
-from asyncpipe.image.pixels import Box, Size, decode_box, library
+from asyncpipe.image.libraries import library
+from asyncpipe.image.pixels import Box, Size, decode_box
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -9,8 +10,19 @@ import numpy as np
 from asyncpipe.core import checks
 from asyncpipe.core.errors import ArgumentTypeError, ElementError
 from asyncpipe.image import recipe
-from asyncpipe.image.headers import MAX_PIXELS, examine
-from asyncpipe.image.pixels import Box, Size, decode_box, decode_whole, library, resample
+from asyncpipe.image.errors import ImageError, name_in, named
+from asyncpipe.image.headers import MAX_PIXELS, Encoded, as_file, examine
+from asyncpipe.image.libraries import library
+from asyncpipe.image.pixels import (
+    Box,
+    Size,
+    decode_box,
+    decode_raw,
+    decode_whole,
+    nearest,
+    resample,
+)
+from asyncpipe.storage.config import File
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -22,18 +34,44 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 def decode(
-    data: bytes | bytearray | memoryview, size: Size | None = None, *, max_pixels: int = MAX_PIXELS
-) -> Pixels:
-    """JPEG, PNG or WebP bytes as an upright RGB array of uint8, at `size` (height, width) if given.
-
-    Raises `ImageError` for an image that is empty, truncated, damaged or over `max_pixels`.
+    data: bytes | bytearray | memoryview | File | os.PathLike[str],
+    size: Size | None = None,
+    *,
+    mode: Literal["RGB", "L", "raw"] = "RGB",
+    max_pixels: int = MAX_PIXELS,
+) -> NDArray[Any]:
+    """An image in any format that Pillow reads, as an upright array.
 
         files.fetch().map(lambda data: image.decode(data, (224, 224)), executor="thread")
+
+    Args:
+        data: its bytes, or a `File` or `Path`, which is read here and named in any error.
+        size: the (height, width) to stretch it to.
+        mode: "RGB" gives uint8 of (height, width, 3), and "L" grey uint8 of (height, width).
+            "raw" gives the values as stored, such as a mask's palette indices or 16-bit depths,
+            and resizes by the nearest pixel.
+        max_pixels: a larger image is refused before it is decoded.
+
+    Raises:
+        ImageError: the image is empty, truncated, damaged, or over `max_pixels`.
+        StorageError: the file cannot be read.
     """
-    image = examine(data, checks.integer("max_pixels", max_pixels))
-    if size is None:
-        return decode_whole(image)
-    return decode_box(image, Box(0, 0, *image.upright_size), recipe.check_size(size))
+    checks.choice("mode", mode, "RGB", "L", "raw")
+    size = None if size is None else recipe.check_size(size)
+    try:
+        return _decoded(examine(data, checks.integer("max_pixels", max_pixels)), size, mode)
+    except ImageError as error:
+        raise named(error, name_in(as_file(data))) from None
+
+
+def _decoded(image: Encoded, size: Size | None, mode: str) -> NDArray[Any]:
+    whole = Box(0, 0, *image.upright_size)
+    if mode == "raw":
+        return decode_raw(image) if size is None else nearest(decode_raw(image), whole, size)
+    pixels = decode_whole(image) if size is None else decode_box(image, whole, size)
+    if mode == "L":
+        pixels = library("cv2").cvtColor(pixels, library("cv2").COLOR_RGB2GRAY)
+    return pixels
 
 
 def resize(image: Pixels, size: Size) -> Pixels:

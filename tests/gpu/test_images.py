@@ -192,3 +192,18 @@ def test_without_nvimagecodec_auto_decodes_on_the_cpu_and_still_delivers(simulat
     expected = [image.decode(data, (224, 224)) for data in JPEGS]
     assert np.array_equal(fetched(decoded(JPEGS, "auto", (224, 224))), expected)
     assert all(pinned for _, pinned in simulation.cupy.record.copies)
+
+
+def test_full_batches_with_masks_equal_those_of_the_cpu(least_decibels):
+    rows = [(data, encode(pillow(data)[..., 0], "PNG"), i) for i, data in enumerate(FILES)]
+    rows[1], rows[7] = (b"", *rows[1][1:]), (rows[7][0], b"", 7)
+    rows[4] = (encode(pillow(FILES[4]), "BMP"), *rows[4][1:])
+    batches = ap.from_iterable(rows).batch(3, drop_remainder=True)
+    options = {"input_col": (0, 1), "crop": "random", "flip": True, "seed": 0, "on_error": "skip"}
+    ours, theirs = (
+        list(batches.decode_images(SIZE, device=device, **options)) for device in ("cuda", "cpu")
+    )
+    assert [labels.get().tolist() for *_, labels in ours] == [[0, 2, 3], [4, 5, 6], [8, 9, 10]]
+    for (images, masks, _), (cpu_images, cpu_masks, _) in zip(ours, theirs, strict=True):
+        assert psnr(images.get(), cpu_images) >= min(least_decibels, 38)
+        assert np.array_equal(masks.get(), cpu_masks)

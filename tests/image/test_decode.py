@@ -1,4 +1,5 @@
 import contextlib
+import re
 import struct
 import zlib
 
@@ -99,11 +100,18 @@ def test_fine_stripes_turn_grey_instead_of_aliasing(format, side):
         ("JPEG", {"mode": "CMYK"}),
     ],
 )
-def test_a_cut_at_any_byte_is_refused(format, options):
+def test_a_cut_that_loses_any_pixel_is_refused(format, options):
     data = encode(picture(24, 24), format, orientation=6, **options)
+    whole, read = image.decode(data), []
     for length in range(len(data)):
-        with pytest.raises(ImageError, match=r"truncated|empty|not a JPEG"):
-            image.decode(data[:length])
+        try:
+            assert furthest(image.decode(data[:length]), whole) <= 1
+            read.append(len(data) - length)
+        except ImageError as error:
+            assert re.search("truncated|empty|not an image", str(error))
+    end_marker = {"JPEG": 0 if options.get("progressive") else 2, "PNG": 12, "WEBP": 0}[format]
+    # A PNG's checksums and the end of its compressed stream come after its last pixel too.
+    assert end_marker <= len(read) <= end_marker + 12 * (format == "PNG")
 
 
 def test_a_thumbnail_does_not_hide_a_cut():
