@@ -25,11 +25,12 @@ from asyncpipe.formats.base import (
     excerpt,
     sift,
 )
-from asyncpipe.formats.json_ends import EndFinder
+from asyncpipe.formats.json_ends import EndFinder, guess_ends, joint_at
 from asyncpipe.formats.json_table import read_table
-from asyncpipe.formats.json_values import loads, markup_hint
+from asyncpipe.formats.json_values import DECODER, loads, markup_hint
 from asyncpipe.formats.text import LF, Offsets, Text
 
+_MOST_WRONG_GUESSES = 4  # In a row.
 _SPACES = b" \t\r\n"
 _NO_SPACE = re.compile(rb"[^ \t\r\n]")
 # A bad value that is none of these may be part of a record, as after a lost quote or bracket.
@@ -42,11 +43,10 @@ _CUT = (
 
 class JsonArray(Text):
     kind = "read_json"
-    most_records, most_bytes = 4096, 256 << 10  # Its objects are several times that size.
 
-    def decode(self, array: bytes) -> Block:
-        """The values of a short array; a ValueError if there is anything wrong with it."""
-        return loads(array)
+    def decode(self, text: Any, *, is_array: bool) -> Block:
+        """The values of a short array, or of lines; a ValueError if anything is wrong with them."""
+        return loads(text) if is_array else DECODER.decode_lines(text)
 
     def for_batches(self) -> "JsonArray":
         return _JsonArrayColumns(self.encoding)
@@ -66,14 +66,14 @@ class _JsonArrayColumns(JsonArray):
         self._model: Any = None  # The last record that was decoded as an object.
         self._are_alike = True
 
-    def decode(self, array: bytes) -> Block:
+    def decode(self, text: Any, *, is_array: bool) -> Block:
         if not self._are_alike:
-            return loads(array)
+            return super().decode(text, is_array=is_array)
         try:
-            table = read_table(memoryview(array), self._model, is_array=True)
+            table = read_table(memoryview(text), self._model, is_array=is_array)
         except (ValueError, RecursionError):
             table = None
-        if table is None and (values := loads(array)):
+        if table is None and (values := super().decode(text, is_array=is_array)):
             self._model, table = values[-1], as_table(values)
             self._are_alike = not isinstance(table, list)
         return [] if table is None else table
@@ -85,6 +85,8 @@ class _Reader:
         self._line_breaks = line_breaks  # Before the view.
         self._start = Position()  # Of the text of the next record.
         self._held: list[bytes] = []  # That text up to the view, unless it is over the limit.
+        self._joint: bytes | None = None  # Between two records, as last seen.
+        self._wrong_guesses = 0
 
     def read(self) -> Parse[None]:
         source = self._source
@@ -133,11 +135,15 @@ class _Reader:
         source, finder = self._source, EndFinder()
         self._start = Position(source.offset, self._line_breaks)
         while not finder.is_closed and (yield from source.fill()):
+            if guessed := self._by_guessing():
+                yield guessed
+                finder = EndFinder()
+                del guessed
             data = bytes(source.view)
             ends = finder.find(data)
             if finder.is_closed:
                 data = data[: ends[-1]]
-            breaks = np.flatnonzero(np.frombuffer(data, np.uint8) == LF) if LF in data else ends[:0]
+            breaks = _line_breaks(data)
             size = source.offset + (int(ends[0]) if ends.size else len(data)) - self._start.offset
             if size > source.limit and self._start.offset + source.limit >= source.offset:
                 what = "the record, which may have a quote or bracket that is never closed,"
@@ -150,6 +156,7 @@ class _Reader:
                         return b""
                 self._start = Position(source.offset + int(ends[-1]) + 1, int(lines[-1]))
                 self._held = [data[ends[-1] + 1 :]]
+                self._joint = joint_at(data, int(ends[len(ends) // 2])) or self._joint
             elif size <= source.limit:
                 self._held.append(data)
             else:
@@ -161,6 +168,30 @@ class _Reader:
         is_held = source.offset - self._start.offset <= source.limit
         yield self._fault(_CUT, self._start, b"".join(self._held) if is_held else None, last=True)
         return b""
+
+    def _by_guessing(self) -> Records | None:
+        """Most of the records in view, if they are objects that all start alike."""
+        source = self._source
+        if self._joint is None or self._wrong_guesses >= _MOST_WRONG_GUESSES:
+            return None
+        ends, held = guess_ends(source.view, self._joint), source.offset - self._start.offset
+        if not ends.size or held + ends[0] > source.limit:
+            return None
+        text = bytearray().join([*self._held, source.view[: ends[-1] + 1]])
+        lines = _line_breaks(text).searchsorted(ends + held) + self._start.line
+        np.frombuffer(text, np.uint8)[ends + held] = LF
+        try:
+            items = self._format.decode(text, is_array=False)
+        except (ValueError, RecursionError):
+            items = []
+        if len(items) != len(ends):
+            self._wrong_guesses += 1
+            return None
+        records = Records(items, ends + source.offset, lines)
+        source.advance(int(ends[-1]) + 1)
+        self._line_breaks, self._held, self._wrong_guesses = int(lines[-1]), [], 0
+        self._start = Position(source.offset, self._line_breaks)
+        return records
 
     def _records(
         self, data: bytes, ends: Offsets, lines: Offsets, first_size: int, is_closed: bool
@@ -175,7 +206,7 @@ class _Reader:
         rest = memoryview(data)[max(0, start.offset - base) : ends[-1]]
         array, ends = b"".join([b"[", *held, rest, b"]"]), ends + base
         try:
-            items = self._format.decode(array)
+            items = self._format.decode(array, is_array=True)
         except ValueError:
             items = []
         if len(items) == len(ends):
@@ -223,3 +254,7 @@ class _Reader:
         spaces = text[: len(text) - len(value or b"")] if text else b""
         line = start.line + spaces.count(LF)
         return Fault(cause, start.offset + len(spaces), line + 1 if line else None, value, last)
+
+
+def _line_breaks(text: bytes | bytearray) -> Offsets:
+    return np.flatnonzero(np.frombuffer(text if LF in text else b"", np.uint8) == LF)

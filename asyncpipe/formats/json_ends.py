@@ -1,5 +1,7 @@
 """Where the values of a JSON array end, which streaming needs and no JSON library reports."""
 
+import re
+
 import numpy as np
 
 from asyncpipe.formats.text import Offsets
@@ -8,6 +10,27 @@ _QUOTE, _COMMA, _BACKSLASH, _OPEN, _CLOSE = b'",\\{}'
 _CASE_BIT = 0x20  # With it, [ becomes { and ] becomes }.
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+_JOINT = re.compile(rb'\},\s{0,32}\{\s{0,32}"[^"\0]{0,32}"')
+
+
+def joint_at(data: bytes, end: int) -> bytes | None:
+    """What stands between two objects, from the brace of one to the first key of the next."""
+    found = _JOINT.match(data, end - 1) if end else None
+    return found and found[0]
+
+
+def guess_ends(data: memoryview, joint: bytes) -> Offsets:
+    """The places of the commas of each such joint, several times quicker than `EndFinder` is.
+
+    They are right if the text decodes with line breaks in their place, into as many values. A
+    line break in a string, or between two objects that are inside a value, is no JSON.
+    """
+    if (count := len(data) - len(joint) + 1) < 1:
+        return np.empty(0, np.intp)
+    braces = np.flatnonzero(np.frombuffer(data, np.uint8, count) == _CLOSE)
+    texts = np.ndarray(count, f"S{len(joint)}", data, strides=(1,))  # One starts at every byte.
+    ends: Offsets = braces[texts[braces] == joint] + 1
+    return ends
 
 
 class EndFinder:

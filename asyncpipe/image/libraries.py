@@ -44,9 +44,12 @@ class _Content(io.BytesIO):
     must_not_end = False
 
     def read(self, size: int | None = -1) -> bytes:
-        if not (data := super().read(size)) and size and self.must_not_end:
+        if not (data := super().read(size)) and self.must_not_end and self._is_at_end():
             raise OSError("image file is truncated")
         return data
+
+    def _is_at_end(self) -> bool:
+        return self.tell() >= len(self.getvalue())
 
 
 def _open(pillow: Any, file: io.BytesIO, format: str | None) -> Any:

@@ -7,8 +7,10 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.core.errors import FormatError
+from asyncpipe.formats import json_array
 from asyncpipe.formats.base import Position, parse_bytes
 from asyncpipe.formats.json_array import JsonArray
+from asyncpipe.formats.json_ends import EndFinder
 from tests.formats.support import check_any_cut, faults, parse, records
 from tests.formats.test_reading import state_after
 
@@ -42,6 +44,34 @@ def test_damage_does_not_depend_on_blocks_and_is_never_passed_over(seed):
     events = check_any_cut(FORM, bytes(data), rng, every=3, limit=rng.choice([14, 1000]))
     if not faults(events):
         assert records(events) == json.loads(data.replace(b",]", b"]").replace(b",\n]", b"]"))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_guessing_where_objects_end_changes_nothing(seed, monkeypatch):
+    rng = random.Random(seed)
+    # What stands between the records also stands inside some of them.
+    inner = [1] * 9 + [[{"a": 1}, {"a": 2}], float("inf"), "x" * 90]
+    values = [{"a": rng.choice(inner)} for _ in range(30)]
+    data = json.dumps(values, indent=[None, 0][seed % 2]).encode()
+    old, new = rng.choice(
+        [(b"", b""), (b"},", b"}"), (b": 1", b': "'), (b"},", b"}],"), (b"1", b"")]
+    )
+    at = rng.randrange(len(data))
+    data = data[:at] + data[at:].replace(old, new, 1)
+    form, cuts, limit = [FORM, FORM.for_batches()][seed % 3 == 0], range(0, len(data), 70), 80
+    guessed = parse(form, data, cuts, limit=limit)
+    monkeypatch.setattr(json_array, "_MOST_WRONG_GUESSES", 0)
+    assert guessed == parse(form, data, cuts, limit=limit) == parse(form, data, limit=limit)
+
+
+def test_alike_objects_are_not_scanned_byte_by_byte(monkeypatch):
+    scanned, find = [], EndFinder.find
+    monkeypatch.setattr(
+        EndFinder, "find", lambda *args: scanned.append(len(args[1])) or find(*args)
+    )
+    data = json.dumps(rows(2000), indent=2).encode()
+    assert records(parse(FORM, data, range(0, len(data), 5000))) == rows(2000)
+    assert sum(scanned) < len(data) / 10
 
 
 def test_a_bad_or_large_value_costs_only_itself():
