@@ -56,7 +56,7 @@ def join_rows(allocate: Callable[..., Any], batches: list[Any]) -> Any:
     if isinstance(first, getattr(sys.modules.get("torch"), "Tensor", ())):
         return sys.modules["torch"].cat(batches)
     if isinstance(first, np.ma.MaskedArray):
-        return np.ma.concatenate(batches)
+        return np.ma.concatenate(batches)  # type: ignore[no-untyped-call]
     if isinstance(first, list) or not hasattr(first, "__array__"):
         return reduce(add, batches)  # Lists, and images that are yet to be drawn on a GPU.
     return np.concatenate(batches)

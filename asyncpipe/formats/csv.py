@@ -87,6 +87,8 @@ class Csv(Text):
             self.most_records = 1024
         else:
             self.parses_off_loop, self.most_records, self.most_bytes = True, _SLAB_ROWS, _SLAB_BYTES
+        if self._quoted:  # A cache must tell it from None, which stored checkpoints spell alike.
+            self.content += ("quoted",)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -21,10 +21,11 @@ class ImageFolder(Sequence[tuple[File, int]]):
     """The `(file, label)` of each image, where `classes[label]` is the name of its folder."""
 
     def __init__(
-        self, classes: list[str], paths: list[str], labels: list[int], storage: Storage
+        self, classes: list[str], paths: list[str], labels: list[int], storage: Storage | None
     ) -> None:
         self.classes, self.labels = classes, labels
-        self._paths, self._storage = paths, storage  # A File takes several times their memory.
+        self._paths = paths  # Local ones are plain strings, which take less memory than Files.
+        self._storage = storage
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -85,9 +86,12 @@ def folder(
     if classes is None and len(found) == 1:
         _check_not_above_classes(root, *found.items())
     names = sorted(found) if classes is None else _checked_classes(classes, found)
-    paths = [path for name in names for path in found.get(name, ())]
-    labels = [label for label, name in enumerate(names) for _ in found.get(name, ())]
-    return ImageFolder(names, paths, labels, storage)
+    paths: list[str] = []
+    labels: list[int] = []
+    for label, name in enumerate(names):
+        paths += found.get(name, ())
+        labels += [label] * (len(paths) - len(labels))
+    return ImageFolder(names, paths, labels, None if storage is DEFAULT else storage)
 
 
 def _list(root: str, storage: Storage) -> _Classes:
@@ -102,7 +106,7 @@ def _list(root: str, storage: Storage) -> _Classes:
     for file in listing.resolve(listing.parse(root.rstrip("/") + "/**/*", storage)):
         name, slash, _ = file.relative.partition("/")
         if _is_image(file.relative) and _is_class(name):
-            found.setdefault(name if slash else "", []).append(str(file))
+            found.setdefault(name if slash else "", []).append(file)
     return found
 
 

@@ -33,6 +33,6 @@ def name_in(row: Any) -> str:
         shard = parts.get("__url__")
         return f"{shard}, sample {key!r}" if isinstance(shard, str) else f"sample {key!r}"
     texts = [leaf for _, leaf in tree.leaves(row) if isinstance(leaf, str)]
-    files = [text for text in texts if isinstance(text, File)]
+    files: list[str] = [text for text in texts if isinstance(text, File)]
     names = files or [text for text in texts if shown(text).lower().endswith(SUFFIXES)]
     return shown(names[0]) if names else ""

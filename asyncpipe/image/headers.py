@@ -9,9 +9,12 @@ import struct
 import zlib
 from typing import Any, NamedTuple
 
+from asyncpipe.core.locations import is_local
 from asyncpipe.image.errors import ImageError
 from asyncpipe.image.libraries import opened_by_pillow
+from asyncpipe.storage import local
 from asyncpipe.storage.config import File
+from asyncpipe.storage.reply import too_large
 
 MAX_PIXELS = 1 << 27
 
@@ -99,10 +102,12 @@ def examine(data: Any, max_pixels: int = MAX_PIXELS) -> Encoded:
 
 
 def _read(file: File) -> bytes:
+    if is_local(file):
+        return local.read_any(file, file.storage)[0]
     limit = file.storage.max_object_size
     with file.open() as stream:
         if stream.seek(0, os.SEEK_END) > limit:
-            raise ImageError(f"the file has more than Storage(max_object_size={limit:_}) bytes")
+            raise too_large(file)
         stream.seek(0)
         return stream.read()
 

@@ -222,3 +222,10 @@ def test_skipping_a_stray_quote_loses_only_its_row(write, kind):
 def test_json_is_not_read_as_a_table(text):
     with pytest.raises(FormatError, match=r"line 1: this is JSON.*read_json"):
         read(text)
+
+
+def test_a_cache_follows_the_choice_of_quoting(write, tmp_path):
+    path = write('a\tb\n1\t"Wow."\n2\tsay "hi" now\n')
+    for quoted, cell in (None, '"Wow."'), (True, "Wow."):
+        first, _ = ap.read_csv(path, quoted=quoted).cache(tmp_path / "cache")
+        assert first["b"] == cell

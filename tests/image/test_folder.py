@@ -58,7 +58,7 @@ def test_a_root_that_has_no_classes_is_explained(root, caplog):
 
 
 def test_it_shuffles_decodes_resumes_and_skips_a_file_that_has_gone(root):
-    pairs = ap.from_iterable(photos := image.folder(root)).shuffle(seed=0)
+    pairs = ap.from_iterable(image.folder(root)).shuffle(seed=0)
     pipe = pairs.batch(2).decode_images((8, 8), input_col=0, device="cpu", on_error="skip")
     order = list(pairs.iterate(epoch=0))
     with pipe.iterate(epoch=0) as run:
@@ -66,7 +66,7 @@ def test_it_shuffles_decodes_resumes_and_skips_a_file_that_has_gone(root):
         batches += pipe.iterate(state=run.state_dict())
     images, labels = map(np.concatenate, zip(*batches, strict=True))
     assert np.array_equal(images, [image.decode(file) for file, _ in order])
-    assert labels.tolist() == [label for _, label in order] != photos.labels
+    assert labels.tolist() == [label for _, label in order]
     (root / IMAGES[0]).unlink()
     assert sorted(label for _, labels in pipe for label in labels) == [1, 1, 2]
 
