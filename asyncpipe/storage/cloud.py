@@ -1,16 +1,33 @@
 """S3, Cloud Storage and Azure as a back end, through obstore."""
 
+import asyncio
 import os
 import re
-import shutil
+import weakref
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from time import monotonic
 from typing import Any
+from urllib.parse import quote
 
 from asyncpipe.core.errors import ArgumentError, StorageError, require
 from asyncpipe.core.locations import scheme, scrubbed, shown
+from asyncpipe.core.threads import off_loop
+from asyncpipe.storage import credentials
 from asyncpipe.storage.config import File, Storage
-from asyncpipe.storage.reply import BLOCK, ByteRange, Reply, Route, Stamp, Transient, refusal
+from asyncpipe.storage.folders import has_suffix
+from asyncpipe.storage.http import Http
+from asyncpipe.storage.reply import (
+    BLOCK,
+    BadRange,
+    ByteRange,
+    NotFound,
+    Reply,
+    Route,
+    Stamp,
+    Transient,
+    refusal,
+)
 
 CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "az": "az", "abfs": "az", "abfss": "az"}
 
@@ -22,9 +39,11 @@ _STATUSES = {
     "PermissionDeniedError": 403,
     "UnauthenticatedError": 401,
 }
-_SECRETS = re.compile(r"key|token|secret|credential|skip_signature|use_|client_id", re.IGNORECASE)
 _FOREVER = timedelta(days=365)
 _WARY_SECONDS = 60
+_LETTING_GO_SECONDS = 1.0
+_NO_RANGE, _NO_LENGTH = "Received non-partial response", "Content-Length Header missing"
+_EMPTY_RANGE = "bytes 0--1/0"  # Azurite's answer to any range of an empty object.
 _first_user: list[int] = []
 
 
@@ -55,13 +74,16 @@ def connect(root: str, storage: Storage, *, listing: bool = False) -> Any:
     del _first_user[1:]
     if _first_user[0] != os.getpid():
         raise StorageError("an object store cannot be used on both sides of a fork: use spawn")
-    options = dict(storage.options or {})
+    options = _options_of(storage)
     timeout = timedelta(seconds=storage.timeout) if listing and storage.timeout else _FOREVER
     # obstore only ever uses plain HTTP for an endpoint that was given so.
     client = {"allow_http": True, "timeout": timeout} | options.pop("client_options", {})
     retry = {"max_retries": storage.retries if listing else 0}
     try:
-        options = _with_credentials(CLOUDS[scheme(root)], options)
+        if (cloud := CLOUDS[scheme(root)]) == "s3":
+            options = credentials.for_s3(options)
+        elif cloud == "az":
+            options = credentials.for_azure(_without_account(root, options))
         return stores.from_url(root, client_options=client, **{"retry_config": retry} | options)
     except (StorageError, ImportError):
         raise
@@ -69,34 +91,21 @@ def connect(root: str, storage: Storage, *, listing: bool = False) -> Any:
         raise StorageError(f"cannot open {root}: {_reason(error)}") from None
 
 
-def _with_credentials(cloud: str, options: dict[str, Any]) -> dict[str, Any]:
-    """obstore reads the environment and gcloud's file by itself; this adds AWS's and Azure's."""
-    given = [*options, *options.get("config", ())]
-    if any(map(_SECRETS.search, given)):
+def _options_of(storage: Storage) -> dict[str, Any]:
+    """None, as from `os.getenv`, means that an option is not given."""
+    options = dict(storage.options or {})
+    options = dict(options.pop("config", None) or {}) | options
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _without_account(root: str, options: dict[str, Any]) -> dict[str, Any]:
+    """`abfss://container@account...` names the account, and obstore refuses to hear it twice."""
+    if not (account := root.partition("@")[2].partition(".")[0]):
         return options
-    if cloud == "az":
-        given = [name for name in os.environ if name.startswith("AZURE_")]
-        if not any(map(_SECRETS.search, given)) and shutil.which("az"):
-            return {"use_azure_cli": True} | options
-    if cloud != "s3" or os.environ.get("AWS_SKIP_SIGNATURE"):
-        return options
-    configured = os.path.exists(os.path.expanduser(os.getenv("AWS_CONFIG_FILE", "~/.aws/config")))
-    if os.environ.get("AWS_ACCESS_KEY_ID") and not configured and "profile" not in options:
-        return options  # There is no more to find, and boto3 is slow to load.
-    session = require("boto3", "cloud").Session(profile_name=options.pop("profile", None))
-    if session.get_credentials() is None:
-        raise StorageError(
-            "found no AWS credentials in the environment, in ~/.aws or on this machine. "
-            "For a public bucket, give Storage(options={'skip_signature': True})"
-        )
-    # boto3 renews what it holds shortly before it expires, so ask it often.
-    provider = require("obstore.auth.boto3", "cloud").Boto3CredentialProvider
-    found = {"credential_provider": provider(session, ttl=timedelta(minutes=9))}
-    if not any("endpoint" in name for name in given):
-        endpoint = session.client("s3").meta.endpoint_url
-        if "amazonaws.com" not in endpoint:
-            found["endpoint"] = endpoint
-    return found | options
+    given = credentials.settings_of(options).get("account_name", account)
+    if given.lower() != account.lower():
+        raise StorageError(f"{root} is in the account {account}, but account_name is {given}")
+    return {k: v for k, v in options.items() if credentials.short_name(k) != "account_name"}
 
 
 def _reason(error: Exception) -> str:
@@ -118,10 +127,13 @@ def failure(location: str, error: Exception) -> Exception:
 
 
 class Bucket:
-    """Made on a thread, and used on the loop."""
+    """Made on a thread, and used on the loop. `web` gives the run's own HTTP client."""
 
-    def __init__(self, root: str, storage: Storage) -> None:
+    def __init__(self, root: str, storage: Storage, web: Callable[[], Awaitable[Http]]) -> None:
         self._store = connect(root, storage)
+        self._web = web
+        self._google: credentials.GoogleAccess | None = None
+        self._futures: set[weakref.ref[Any]] = set()  # Those that obstore has not let go of.
         self.wary_until = 0.0
 
     async def get(
@@ -131,15 +143,50 @@ class Bucket:
         if byte_range is not None:
             options["range"] = {"offset": byte_range[0]} if byte_range[1] is None else byte_range
         try:
-            result = await self._store.get_async(split(file)[1], options=options)
+            result = await self.watched(self._store.get_async(split(file)[1], options=options))
         except Exception as error:
-            raise failure(file, error) from None
+            if scheme(file) == "gs" and (_NO_RANGE in str(error) or _NO_LENGTH in str(error)):
+                return await self._get_transcoded(file, byte_range, unless)
+            raise _explained(file, error) from None
         meta, start = result.meta, None if byte_range is None else result.range[0]
         stamp = Stamp(meta["e_tag"] or "", meta["last_modified"].isoformat(), meta["size"])
         encoding = result.attributes.get("Content-Encoding", "")
         # Each piece costs a hop, but a break loses the unfinished one, so it makes them small.
         stream = result.stream(min_chunk_size=1 if monotonic() < self.wary_until else BLOCK // 2)
         return Reply(_Body(self, stream), stamp, start, True, encoding)
+
+    async def _get_transcoded(self, file: File, byte_range: ByteRange | None, unless: str) -> Reply:
+        """Cloud Storage inflates a gzip-encoded object, and then gives no length and no range.
+
+        obstore refuses such a reply, so the object is read like any URL.
+        """
+        options = _options_of(file.storage)
+        self._google = self._google or await off_loop(credentials.GoogleAccess, options)
+        url = f"{self._google.base_url}/{quote(file.partition('://')[2])}"
+        web, headers = await self._web(), await self._google.headers()
+        return await web.request(file, url, headers, byte_range, unless, Route())
+
+    def watched(self, future: Awaitable[Any]) -> Awaitable[Any]:
+        self._futures.add(weakref.ref(future, self._futures.discard))
+        return future
+
+    async def aclose(self) -> None:
+        """Waits for obstore's threads to leave Python, which they do after a future is done.
+
+        One that still wants the GIL when the interpreter ends kills the process.
+        """
+        deadline = monotonic() + _LETTING_GO_SECONDS
+        while self._futures and monotonic() < deadline:
+            await asyncio.sleep(0.001)
+
+
+def _explained(file: File, error: Exception) -> Exception:
+    if _NO_RANGE in str(error) or _EMPTY_RANGE in str(error):
+        return BadRange()  # The reader then asks for the whole.
+    meaning = failure(file, error)
+    if isinstance(meaning, NotFound) and (file.endswith(".parquet") or not has_suffix(file)):
+        return NotFound(f"{meaning}. If it is a folder, write {shown(file)}/")
+    return meaning
 
 
 class _Body:
@@ -149,7 +196,7 @@ class _Body:
 
     async def read(self) -> bytes:
         try:
-            return bytes(await anext(self._stream))
+            return bytes(await self._bucket.watched(anext(self._stream)))
         except StopAsyncIteration:
             return b""
         except BaseException as error:  # A stall arrives as a cancel.

@@ -11,7 +11,7 @@ from asyncpipe.core.locations import is_web
 from asyncpipe.core.threads import off_loop
 from asyncpipe.storage import cloud
 from asyncpipe.storage.cache import FileCache
-from asyncpipe.storage.config import File, Storage
+from asyncpipe.storage.config import DEFAULT, File, Storage
 from asyncpipe.storage.http import Http
 from asyncpipe.storage.quota import Quota
 from asyncpipe.storage.reply import BLOCK, Backend
@@ -50,7 +50,9 @@ class Session:
         if not is_web(file):
             root = cloud.split(file)[0]
             key = root, repr(storage.options)
-            return await self._load(key, partial(cloud.Bucket, root, storage))
+            return await self._load(
+                key, partial(cloud.Bucket, root, storage, partial(self.web, DEFAULT))
+            )
         return await self.web(storage)
 
     async def web(self, storage: Storage) -> Http:
@@ -89,10 +91,13 @@ class Session:
     async def close(self) -> None:
         for watchdog in self._watchdogs.values():
             watchdog.close()
+        buckets = [each for each in self._backends.values() if isinstance(each, cloud.Bucket)]
         self._backends.clear()
         self.quota.close()
         if self._transport is not None:
             await self._transport.close()
+        for bucket in buckets:
+            await bucket.aclose()
 
 
 def session_of(context: Context) -> Session:

@@ -44,3 +44,14 @@ async def client(request):
     else:
         async with httpx.AsyncClient(verify=False) as client:
             yield client
+
+
+@pytest.fixture(scope="module")
+def no_real_credentials(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "AZURE_", "GOOGLE_")) or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield

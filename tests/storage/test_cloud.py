@@ -1,16 +1,20 @@
 """Object stores, always with an endpoint on loopback and dummy keys."""
 
 import gzip
+import json
 import os
+import subprocess
+import sys
 import traceback
 
 import pytest
 
 from asyncpipe.core.errors import StateError, StorageError
-from asyncpipe.storage import cloud, ranges
+from asyncpipe.storage import cloud, credentials, ranges
 from asyncpipe.storage.config import Storage
 from asyncpipe.storage.listing import parse, resolve
 from asyncpipe.storage.reader import file_version, open_random
+from asyncpipe.storage.session import session_of
 from tests.storage.reading import DATA, eventually, file, read
 from tests.storage.server import Act
 
@@ -18,19 +22,10 @@ pytest.importorskip("obstore")
 boto3 = pytest.importorskip("boto3")
 moto = pytest.importorskip("moto.server")
 
+pytestmark = pytest.mark.usefixtures("no_real_credentials")
+
 KEYS = {"access_key_id": "dummy", "secret_access_key": "hush", "region": "us-east-1"}
 ODD_KEYS = ["odd/a b", "odd/a#b", "odd/50%41", "odd/a[1]", "odd/a1", "odd/é+?&="]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_real_credentials(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        for name in list(os.environ):
-            if name.startswith(("AWS_", "AZURE_", "GOOGLE_")) or name.lower().endswith("_proxy"):
-                patch.delenv(name)
-        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -224,7 +219,7 @@ def test_a_profile_may_name_the_endpoint(server, tmp_path, monkeypatch):
         "aws_access_key_id = dummy\naws_secret_access_key = dummy\n"
     )
     monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
-    assert cloud._with_credentials("s3", {})["endpoint"] == server.url
+    assert credentials.for_s3({})["endpoint"] == server.url
 
 
 async def test_a_store_that_always_breaks_early_still_gets_there(context, server, faulty):
@@ -236,3 +231,113 @@ def test_a_forked_child_is_refused(options, monkeypatch):
     monkeypatch.setattr(cloud, "_first_user", [os.getppid()])
     with pytest.raises(StorageError, match="fork"):
         cloud.connect("s3://box", Storage(options=options))
+
+
+@pytest.fixture
+def profile(tmp_path, monkeypatch):
+    (config := tmp_path / "config").write_text(
+        "[default]\nregion = eu-west-3\naws_access_key_id = found\naws_secret_access_key = dummy\n"
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
+
+
+@pytest.mark.parametrize(
+    ("given", "variables", "key", "region"),
+    [
+        ({"skip_signature": False}, {}, "found", "eu-west-3"),
+        ({"config": {"aws_skip_signature": "false"}}, {}, "found", "eu-west-3"),
+        ({}, {"AWS_SKIP_SIGNATURE": "false"}, "found", "eu-west-3"),
+        ({"sse_kms_key_id": "k", "sse_bucket_key_enabled": True}, {}, "found", "eu-west-3"),
+        ({"access_key_id": None}, {}, "found", "eu-west-3"),
+        ({}, {"AWS_REGION": "us-west-2"}, "found", "us-west-2"),
+        ({}, {"AWS_REGION": "us-west-2", "AWS_DEFAULT_REGION": "sa-east-1"}, "found", "us-west-2"),
+        ({"aws_region": "ap-south-1"}, {"AWS_REGION": "us-west-2"}, "found", "ap-south-1"),
+        ({"aws_access_key_id": "own", "aws_secret_access_key": "x"}, {}, "own", "us-east-1"),
+        (
+            {"access_key_id": "own", "secret_access_key": "x", "profile": "default"},
+            {},
+            "own",
+            "eu-west-3",
+        ),
+        ({"skip_signature": True, "profile": "default"}, {}, None, None),
+    ],
+)
+async def test_options_beat_the_environment_which_beats_the_profile(
+    context, server, profile, monkeypatch, given, variables, key, region
+):
+    server.put("/box/a", DATA)
+    # Should the profile be passed over, obstore must still ask nobody but this server.
+    options = given | {"endpoint": server.url, "metadata_endpoint": server.url}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert await read(context, "s3://box/a", options=options) == DATA
+    signature = server.requests[0].headers.get("authorization", "").split("=")[1:]
+    assert (signature[0].split("/")[0:3:2] if signature else [None, None]) == [key, region]
+
+
+def test_only_azures_own_credentials_turn_off_its_command(monkeypatch):
+    monkeypatch.setattr(credentials.shutil, "which", lambda name: name)
+    monkeypatch.setenv("AZURE_OPENAI_API_KEY", "other")
+    assert credentials.for_azure({"skip_signature": False})["use_azure_cli"]
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", "ZHVtbXk=")
+    assert credentials.for_azure({}) == {}
+
+
+async def test_abfss_takes_an_account_name(context, server):
+    server.put("/box/a", DATA)
+    options = {"account_name": "dummy", "account_key": "ZHVtbXk=", "endpoint": server.url}
+    for url in "abfss://box@dummy.dfs.core.windows.net/a", "abfss://box/a":
+        assert await read(context, url, options=options) == DATA
+    with pytest.raises(StorageError, match="account other"):
+        await read(context, "abfss://box@other.dfs.core.windows.net/a", options=options)
+
+
+@pytest.mark.parametrize("login", ["public", "token", "provider", "key"])
+async def test_an_object_that_cloud_storage_inflates(context, server, login):
+    options = {
+        "public": {"skip_signature": True},
+        "token": {"bearer_token": "hush"},
+        "provider": {"credential_provider": lambda: {"token": "hush", "expires_at": None}},
+    }.get(login) or {"service_account_key": service_account_key(server)}
+    options["base_url"] = server.url
+    server.put("/box/a b#", DATA)
+    server.always = act = Act(ranges=False, framing="chunked")
+    server.plan = [act, Act(ranges=False, framing="chunked", cut=5000)]
+    for offset in 0, 77:
+        assert await read(context, "gs://box/a b#", offset, options=options) == DATA[offset:]
+    opened = await open_random(context, file("gs://box/a b#", options=options))
+    assert await opened.read(7, 99) == DATA[7:99]
+    sent = {request.headers.get("authorization", "")[:10] for request in server.requests}
+    assert sent == {{"public": "", "key": "Bearer eyJ"}.get(login, "Bearer hus")}
+
+
+def service_account_key(server):
+    pytest.importorskip("google.auth")
+    trustme = pytest.importorskip("trustme")
+    pem = trustme.CA(key_type=trustme.KeyType.RSA).private_key_pem.bytes().decode()
+    key = {"private_key": pem, "private_key_id": "1", "client_email": "reader@example.org"}
+    return json.dumps(key | {"token_uri": server.url + "/token"})
+
+
+async def test_a_run_ends_only_once_obstore_has_let_go(context, server, faulty):
+    url, options = faulty
+    server.plan = [Act(status=503), Act(cut=3000, how="stall")]
+    assert await read(context, url, options=options, timeout=0.3) == DATA
+    with pytest.raises(FileNotFoundError, match="If it is a folder"):
+        await read(context, url + "b", options=options)
+    bucket = await session_of(context).backend(file(url, options=options))
+    await context.scope.close()
+    assert not bucket._futures
+
+
+@pytest.mark.slow
+def test_programs_exit_cleanly(server):
+    server.put("/box/a", b"a")
+    storage = f"ap.Storage(options={KEYS | {'endpoint': server.url}!r})"
+    uses = [
+        f"list(ap.from_iterable(['s3://box/a']).fetch(storage={storage}))",
+        f"ap.File('s3://box/a', {storage}).open().read()",
+        f"next(run := iter(ap.from_iterable(['s3://box/a'] * 9999).fetch(storage={storage})))",
+    ]
+    for use in uses * 8:
+        subprocess.run([sys.executable, "-c", f"import asyncpipe as ap; {use}"], check=True)
