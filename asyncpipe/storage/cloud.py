@@ -1,15 +1,17 @@
 """S3, Cloud Storage and Azure as a back end, through obstore."""
 
-import asyncio
+import atexit
 import os
 import re
-import weakref
+import sys
+import threading
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 from urllib.parse import quote
 
+from asyncpipe.core import engine
 from asyncpipe.core.errors import ArgumentError, StorageError, require
 from asyncpipe.core.locations import scheme, scrubbed, shown
 from asyncpipe.core.threads import off_loop
@@ -41,10 +43,28 @@ _STATUSES = {
 }
 _FOREVER = timedelta(days=365)
 _WARY_SECONDS = 60
-_LETTING_GO_SECONDS = 1.0
+_EXIT_SECONDS, _QUIET_SECONDS = 2.0, 0.05
 _NO_RANGE, _NO_LENGTH = "Received non-partial response", "Content-Length Header missing"
 _EMPTY_RANGE = "bytes 0--1/0"  # Azurite's answer to any range of an empty object.
 _first_user: list[int] = []
+
+
+@atexit.register
+def _let_obstore_leave() -> None:
+    """Its threads are still in Python when a future is done, and come back for a cancelled one.
+
+    One that wants the GIL while the interpreter ends kills the process, and obstore has no way
+    to stop them. So wait until no thread that Python did not start has been seen for a moment.
+    """
+    if _first_user != [os.getpid()]:
+        return
+    engine._bridge.close_all()  # Runs that are still open would go on making requests.
+    began = last_seen = monotonic()
+    while monotonic() < min(began + _EXIT_SECONDS, last_seen + _QUIET_SECONDS):
+        sleep(0.001)
+        ours = {each.ident for each in threading.enumerate() if "Dummy" not in type(each).__name__}
+        if sys._current_frames().keys() - ours:
+            last_seen = monotonic()
 
 
 def split(location: str) -> tuple[str, str]:
@@ -133,7 +153,6 @@ class Bucket:
         self._store = connect(root, storage)
         self._web = web
         self._google: credentials.GoogleAccess | None = None
-        self._futures: set[weakref.ref[Any]] = set()  # Those that obstore has not let go of.
         self.wary_until = 0.0
 
     async def get(
@@ -143,7 +162,7 @@ class Bucket:
         if byte_range is not None:
             options["range"] = {"offset": byte_range[0]} if byte_range[1] is None else byte_range
         try:
-            result = await self.watched(self._store.get_async(split(file)[1], options=options))
+            result = await self._store.get_async(split(file)[1], options=options)
         except Exception as error:
             if scheme(file) == "gs" and (_NO_RANGE in str(error) or _NO_LENGTH in str(error)):
                 return await self._get_transcoded(file, byte_range, unless)
@@ -166,19 +185,6 @@ class Bucket:
         web, headers = await self._web(), await self._google.headers()
         return await web.request(file, url, headers, byte_range, unless, Route())
 
-    def watched(self, future: Awaitable[Any]) -> Awaitable[Any]:
-        self._futures.add(weakref.ref(future, self._futures.discard))
-        return future
-
-    async def aclose(self) -> None:
-        """Waits for obstore's threads to leave Python, which they do after a future is done.
-
-        One that still wants the GIL when the interpreter ends kills the process.
-        """
-        deadline = monotonic() + _LETTING_GO_SECONDS
-        while self._futures and monotonic() < deadline:
-            await asyncio.sleep(0.001)
-
 
 def _explained(file: File, error: Exception) -> Exception:
     if _NO_RANGE in str(error) or _EMPTY_RANGE in str(error):
@@ -196,7 +202,7 @@ class _Body:
 
     async def read(self) -> bytes:
         try:
-            return bytes(await self._bucket.watched(anext(self._stream)))
+            return bytes(await anext(self._stream))
         except StopAsyncIteration:
             return b""
         except BaseException as error:  # A stall arrives as a cancel.

@@ -91,13 +91,10 @@ class Session:
     async def close(self) -> None:
         for watchdog in self._watchdogs.values():
             watchdog.close()
-        buckets = [each for each in self._backends.values() if isinstance(each, cloud.Bucket)]
         self._backends.clear()
         self.quota.close()
         if self._transport is not None:
             await self._transport.close()
-        for bucket in buckets:
-            await bucket.aclose()
 
 
 def session_of(context: Context) -> Session:

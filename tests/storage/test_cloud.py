@@ -14,7 +14,6 @@ from asyncpipe.storage import cloud, credentials, ranges
 from asyncpipe.storage.config import Storage
 from asyncpipe.storage.listing import parse, resolve
 from asyncpipe.storage.reader import file_version, open_random
-from asyncpipe.storage.session import session_of
 from tests.storage.reading import DATA, eventually, file, read
 from tests.storage.server import Act
 
@@ -25,6 +24,22 @@ moto = pytest.importorskip("moto.server")
 pytestmark = pytest.mark.usefixtures("no_real_credentials")
 
 KEYS = {"access_key_id": "dummy", "secret_access_key": "hush", "region": "us-east-1"}
+# Keeps obstore's threads in Python after they have woken the loop, as a busy machine may.
+LINGERING = """
+import asyncio, atexit, os, threading, time
+inside = []
+atexit.register(lambda: inside and os._exit(1))
+import asyncpipe as ap
+call = asyncio.BaseEventLoop.call_soon_threadsafe
+def lingering(*arguments, **options):
+    if "Dummy" not in threading.current_thread().name:
+        return call(*arguments, **options)
+    inside.append(1)
+    call(*arguments, **options)
+    time.sleep(0.2)
+    inside.pop()
+asyncio.BaseEventLoop.call_soon_threadsafe = lingering
+"""
 ODD_KEYS = ["odd/a b", "odd/a#b", "odd/50%41", "odd/a[1]", "odd/a1", "odd/é+?&="]
 
 
@@ -319,15 +334,10 @@ def service_account_key(server):
     return json.dumps(key | {"token_uri": server.url + "/token"})
 
 
-async def test_a_run_ends_only_once_obstore_has_let_go(context, server, faulty):
-    url, options = faulty
-    server.plan = [Act(status=503), Act(cut=3000, how="stall")]
-    assert await read(context, url, options=options, timeout=0.3) == DATA
-    with pytest.raises(FileNotFoundError, match="If it is a folder"):
-        await read(context, url + "b", options=options)
-    bucket = await session_of(context).backend(file(url, options=options))
-    await context.scope.close()
-    assert not bucket._futures
+async def test_a_missing_object_may_be_a_folder(context, options, put):
+    put("table.parquet/part-0.parquet")
+    with pytest.raises(FileNotFoundError, match=r"write s3://box/table\.parquet/"):
+        await read(context, "s3://box/table.parquet", options=options)
 
 
 @pytest.mark.slow
@@ -339,5 +349,5 @@ def test_programs_exit_cleanly(server):
         f"ap.File('s3://box/a', {storage}).open().read()",
         f"next(run := iter(ap.from_iterable(['s3://box/a'] * 9999).fetch(storage={storage})))",
     ]
-    for use in uses * 8:
-        subprocess.run([sys.executable, "-c", f"import asyncpipe as ap; {use}"], check=True)
+    for use in uses:
+        subprocess.run([sys.executable, "-c", LINGERING + use], check=True)
