@@ -77,6 +77,7 @@ class Disk:
         path = self._path(name)
         try:
             with writing_to(self.location):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
                 with self.draft(scratch) as file:
                     file.write(content)
                     atomic.close_durably(file)

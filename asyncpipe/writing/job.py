@@ -17,9 +17,9 @@ from asyncpipe.stages.progress import Progress
 from asyncpipe.storage.cloud import CLOUDS
 from asyncpipe.storage.config import DEFAULT, File, Storage, checked_storage
 from asyncpipe.writing import bucket, encoders, resuming
-from asyncpipe.writing.cutting import Cutter, Limits, Part
 from asyncpipe.writing.destination import Destination
 from asyncpipe.writing.disk import Disk
+from asyncpipe.writing.filling import Filler, Limits, Part
 from asyncpipe.writing.identity import Functions, rank_of, sources_of
 from asyncpipe.writing.journal import Job, Journal, Record
 from asyncpipe.writing.parts import End, Parts
@@ -112,10 +112,10 @@ class Writing:
         self._has_ended = journal.is_finished
         if not self._has_ended:
             encoder.restore(last.layout)
-            self._cutter = Cutter(journal, encoder, self._limits)
+            self._filler = Filler(journal, encoder, self._limits)
             self._parts = Parts(
                 self._with_progress(last.rows),
-                self._cutter,
+                self._filler,
                 self._limits.seconds,
                 columns=encoder.takes_columns,
             )
@@ -138,7 +138,7 @@ class Writing:
         if isinstance(element, Part):
             state = None if self._node.traits.unresumable else run.state_dict()
             record = self._record._replace(rows=element.rows, state=state, layout=element.layout)
-            journal.commit(record, element.draft)
+            journal.commit(record, element.draft, element.sidecar)
             return
         if not resuming.goes_on_by_itself(self._node):  # A queue may have more the next time.
             rows = journal.last.rows if journal.last else 0
@@ -146,7 +146,7 @@ class Writing:
         self._has_ended = True
 
     def _close(self) -> None:
-        self._cutter.close()
+        self._filler.close()
         self._journal.discard_drafts()
 
     def _files(self) -> list[File]:

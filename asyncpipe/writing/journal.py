@@ -1,6 +1,7 @@
 """The commit protocol, and the records that it keeps in the output folder.
 
     part-00000000.jsonl             a committed part
+    _index/part-00000000.jsonl.*    where its blocks are, for `index=`
     _asyncpipe/job                  what all ranks must agree on
     _asyncpipe/0/00000000.commit    rank 0's first record: a part, and the state just past it
     _asyncpipe/0/<token>.staged     a part on its way
@@ -10,6 +11,7 @@ commit, and only one writer can do that for each number. So a part that a reader
 A writer that is killed after the commit leaves the rename to the next one.
 """
 
+import base64
 import json
 import re
 import secrets
@@ -17,6 +19,7 @@ import threading
 from typing import IO, Any, NamedTuple
 
 from asyncpipe.core.errors import StateError
+from asyncpipe.index.written import sidecar_name
 from asyncpipe.writing.destination import Destination
 
 FORMAT_VERSION = 1
@@ -41,6 +44,7 @@ class Record(NamedTuple):
     rows: int = 0  # In this part and all before it.
     state: dict[str, Any] | None = None  # None for a live source.
     layout: Any = None  # What the encoder has settled, such as a schema.
+    sidecar: str | None = None  # The part's index in base64, for whoever publishes the part.
     stages: tuple[str, ...] = ()
     functions: tuple[str, ...] = ()
     inputs: str | None = None
@@ -140,13 +144,22 @@ class Journal:
     def recover(self) -> None:
         """Complete what an earlier writer had committed."""
         for number in self._missing:
-            staged = f"{self._home}/{self._record(number).staged}"
-            if not self.destination.publish(staged, self.part_name(number)):
-                raise self.refusal(f"{self.part_name(number)} was written, but is gone")
+            self._publish(number, self._record(number))
         if self.is_finished:
             self._clear_leftovers()
         else:
             self.destination.prepare(self._new_name())
+
+    def _publish(self, number: int, record: Record) -> None:
+        """The index comes first, so that a part that can be seen needs nothing more."""
+        name = self.part_name(number)
+        if record.sidecar is not None:
+            place, content = sidecar_name(name), base64.b64decode(record.sidecar)
+            if self._create(place, content) != content:  # That of a job whose parts were deleted.
+                self.destination.delete(place)
+                self._create(place, content)
+        if not self.destination.publish(f"{self._home}/{record.staged}", name):
+            raise self.refusal(f"{name} was written, but is gone")
 
     def _clear_leftovers(self) -> None:
         """Only once we have committed: until then their writer may be alive, and commit first."""
@@ -163,11 +176,15 @@ class Journal:
             self._drafts.add(draft)
         return draft
 
-    def commit(self, record: Record, draft: Draft | None = None) -> None:
+    def commit(
+        self, record: Record, draft: Draft | None = None, sidecar: bytes | None = None
+    ) -> None:
         """Add a part or, without one, mark the end."""
         if draft is not None:
             self.destination.stage(draft.name, draft.file)
             record = record._replace(staged=draft.name.rpartition("/")[2])
+        if sidecar is not None:
+            record = record._replace(sidecar=base64.b64encode(sidecar).decode())
         if not self._is_claimed:  # Not sooner, so that a job that never began binds no folder.
             self._check_job(self._create(_JOB, _stored(self._job)))
         if draft is not None:
@@ -186,8 +203,7 @@ class Journal:
             )
         self.last = record
         if draft is not None:
-            if not self.destination.publish(draft.name, name := self.part_name(self.parts)):
-                raise self.refusal(f"{name} was deleted while it was being written")
+            self._publish(self.parts, record)
             self.parts += 1
         self._clear_leftovers()
 

@@ -21,7 +21,7 @@ from asyncpipe.core.node import Node, Passing
 from asyncpipe.core.scope import Signal
 from asyncpipe.core.stopping import Stopped
 from asyncpipe.core.traits import Needs
-from asyncpipe.writing.cutting import Cutter
+from asyncpipe.writing.filling import Filler
 from asyncpipe.writing.identity import inputs_of
 
 _MOST_CHUNKS_TO_AN_ERROR = 16
@@ -50,12 +50,12 @@ class Parts(Passing):
     kind = "write"
 
     def __init__(
-        self, source: Node, cutter: Cutter, max_seconds: float | None, *, columns: bool
+        self, source: Node, filler: Filler, max_seconds: float | None, *, columns: bool
     ) -> None:
         super().__init__(source)
         self.length = None
         self.deadline = Deadline()
-        self._cutter, self._columns = cutter, columns
+        self._filler, self._columns = filler, columns
         self._max_seconds = max_seconds or float("inf")
         self.declare_buffer()
         self.declare(makes_calls=True)  # So the engine does not drop a part at stop().
@@ -73,7 +73,7 @@ class Parts(Passing):
         thread = ThreadPoolExecutor(1, "asyncpipe-writer")
         context.scope.defer(partial(thread.shutdown, wait=False))
         on_thread: Any = partial(asyncio.get_running_loop().run_in_executor, thread)
-        cutter, after = self._cutter, partial(constant, state)
+        filler, after = self._filler, partial(constant, state)
         due = None  # When the open part must end, if one is open.
         are_small = True  # Small chunks are joined, since each costs a hop to a thread.
         refusal: BaseException | None = None
@@ -81,7 +81,7 @@ class Parts(Passing):
         while not (error or refusal):
             is_ready = await self._wait(buffer, due)
             if due is not None and monotonic() >= due:
-                yield Chunk([await on_thread(cutter.finish)], after)
+                yield Chunk([await on_thread(filler.finish)], after)
                 due = None
                 continue
             try:
@@ -96,18 +96,18 @@ class Parts(Passing):
             done, are_small = 0, weigh_all(chunk.items) < _SMALL_BYTES
             while done < usable and not error:
                 began = monotonic()
-                if count := await on_thread(cutter.add, chunk.items[done:usable]):
+                if count := await on_thread(filler.add, chunk.items[done:usable]):
                     done += count
                     after = partial(spaced, chunk.after, done - 1, 1)
                     due = began + self._max_seconds if due is None else due
-                if cutter.is_full:
-                    yield Chunk([await on_thread(cutter.finish)], after)
+                if filler.is_full:
+                    yield Chunk([await on_thread(filler.finish)], after)
                     due = None
-                error = cutter.misfit
+                error = filler.misfit
             del chunk
         # What came before an error or a stop has been paid for, so it is kept.
         if due is not None:
-            yield Chunk([await on_thread(cutter.finish)], after)
+            yield Chunk([await on_thread(filler.finish)], after)
         if error is not None:
             raise error
         if refusal is not None:

@@ -54,8 +54,8 @@ def contents(folder):
 
 
 def output(files):
-    """From `contents`: the parts' bytes, and the names of the rest, in which tokens differ."""
-    return {name: data if name.startswith("part-") else None for name, data in files.items()}
+    """From `contents`: all of it but the records' bytes, in which tokens differ."""
+    return {name: None if name.startswith("_asyncpipe") else data for name, data in files.items()}
 
 
 def failing_at(bad):
@@ -76,4 +76,4 @@ def write_job(folder, format, options=None, retries=8):
 def assert_only_final_parts(files, expected):
     """What a reader can see of a broken job is the beginning of the whole output."""
     visible = sorted(item for item in files.items() if not item[0].startswith("_"))
-    assert visible == sorted(item for item in expected.items() if item[1])[: len(visible)]
+    assert visible == sorted(item for item in expected.items() if item[0][0] != "_")[: len(visible)]

@@ -50,7 +50,7 @@ def test_kills_during_recovery_too(tmp_path, victims, unbroken):
 @pytest.mark.slow
 def test_a_full_disk_at_every_step(tmp_path, victims, unbroken):
     format, expected, statuses = "jsonl", unbroken("jsonl"), []
-    for step in range(75):
+    for step in range(100):
         statuses.append(victims.run(tmp_path / str(step), format, fault="full", step=step))
         assert_recovers(tmp_path / str(step), format, expected)
     assert set(statuses) == {FAILED, FINISHED} and FAILED not in statuses[-10:]

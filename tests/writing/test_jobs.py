@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import stat
 import threading
 from pathlib import Path
@@ -358,3 +359,16 @@ def test_a_file_is_no_folder(tmp_path):
     with pytest.raises(ap.StorageError, match="Not a directory"):
         ap.range(3).write(tmp_path / "out", "jsonl")
     assert Path(tmp_path / "out").read_text() == "mine"
+
+
+def stored_job(folder, bad):
+    pipe = ap.from_iterable(list(map(row, range(20)))).shuffle(4, seed=0).map(failing_at(bad))
+    return pipe.write(folder, "parquet", max_rows=8)
+
+
+def test_an_unfinished_job_of_format_1_goes_on(tmp_path):
+    """The sample is `stored_job(folder, row(12))`."""
+    shutil.copytree(Path(__file__).parent / "stored-1", tmp_path / "old")
+    assert 0 < len(ids("parquet", tmp_path / "old")) < 20
+    whole = ids("parquet", stored_job(tmp_path / "new", None))
+    assert ids("parquet", stored_job(tmp_path / "old", None)) == whole

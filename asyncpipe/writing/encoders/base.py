@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.errors import ElementError
+from asyncpipe.index.cutting import Cutter
+from asyncpipe.index.written import sidecar
 from asyncpipe.writing.encoders.compression import SUFFIXES, Deflater
 
 
@@ -51,7 +53,8 @@ class Encoder:
         """Add the first `count` rows of a piece."""
         raise NotImplementedError
 
-    def end(self) -> None:
+    def end(self) -> bytes | None:
+        """Gives the part's index, unless the format describes itself."""
         raise NotImplementedError
 
     def abandon(self) -> None:
@@ -62,6 +65,7 @@ class StreamEncoder(Encoder):
     """For a format that is its rows' bytes, one after another."""
 
     trailer = b""
+    has_lines = False
 
     def __init__(self, compression: str | None, rank: int | None) -> None:
         super().__init__(compression, rank)
@@ -69,13 +73,22 @@ class StreamEncoder(Encoder):
 
     def begin(self, file: IO[bytes]) -> None:
         self._out = Deflater(file, self.compression) if self.compression else file
+        self._file, self._blocks = file, Cutter()
+        self._rows = self._size = 0
 
     def write(self, piece: Piece, count: int) -> None:
-        self._out.write(memoryview(piece.data)[: piece.ends[count - 1]])
+        ends = piece.ends[:count]
+        self._out.write(memoryview(piece.data)[: ends[-1]])
+        lines = range(self._rows + 1, self._rows + count + 1) if self.has_lines else None
+        self._blocks.add(self._size + ends, lines)
+        self._rows, self._size = self._rows + count, self._size + int(ends[-1])
 
-    def end(self) -> None:
+    def end(self) -> bytes:
         self._out.write(self.trailer)
         self._out.flush()
+        reader, size = f"read_{self.format}", self._size + len(self.trailer)
+        is_compressed = self.compression is not None
+        return sidecar(reader, self._blocks, size, self._file.tell(), compressed=is_compressed)
 
 
 def joined(rows: list[bytes]) -> Piece:

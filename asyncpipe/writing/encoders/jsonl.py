@@ -57,6 +57,7 @@ def to_json(value: Any) -> bytes:
 
 class JsonLines(StreamEncoder):
     format, suffix = "jsonl", ".jsonl"
+    has_lines = True
 
     def encode(self, block: Block, first: int) -> Piece:
         data = _JSON.encode_lines(block)

@@ -24,9 +24,10 @@ class Part(NamedTuple):
     draft: Draft
     rows: int  # In this part and all before it.
     layout: Any
+    sidecar: bytes | None
 
 
-class Cutter:
+class Filler:
     """Fills one part after another. Its methods block, and are meant for a thread."""
 
     def __init__(self, journal: Journal, encoder: Encoder, limits: Limits) -> None:
@@ -92,8 +93,8 @@ class Cutter:
         """End the open part."""
         with self._lock, writing_to(self._journal.destination.spool):
             assert self._draft is not None
-            self._encoder.end()
-            part = Part(self._draft, self._total, self._encoder.layout)
+            sidecar = self._encoder.end()
+            part = Part(self._draft, self._total, self._encoder.layout, sidecar)
             self._draft, self._rows, self._bytes, self.is_full = None, 0, 0, False
             return part
 
