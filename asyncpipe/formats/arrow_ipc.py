@@ -42,6 +42,7 @@ _MAGIC = b"ARROW1"
 _FIRST_READ = 32 << 10
 _BLOCK = 2 << 20
 _RUN_BYTES, _RUN_BATCHES = 2 << 20, 1024  # The most that is decoded together.
+_SMALL_BATCH = 128 << 10  # Smaller ones are cheaper to join than to handle one by one.
 _HEADERS_AT_ONCE = 64
 _RECORDS_A_BATCH = 4  # A batch is decoded whole, so it may be only so many times a row's limit.
 _OTHER_FORMATS = {
@@ -148,7 +149,9 @@ class _Arrow(Decoder):
         table.validate(full=True)  # pyarrow trusts the offsets in a file.
         outputs: list[Rows | Lost] = []
         start = 0
-        for batch in table.combine_chunks().to_batches():
+        if data.size < _SMALL_BATCH * len(group.groups):
+            table = table.combine_chunks()
+        for batch in table.to_batches():
             outputs += self._columns.pieces(Rows(group, start, batch), limits)
             start += len(batch)
         return outputs

@@ -30,7 +30,10 @@ class _Header(NamedTuple):
 
 
 class Arrays(Decoder):
-    def __init__(self, file: Fetcher, name: str, dtype: Any, length: int | None) -> None:
+    def __init__(
+        self, file: Fetcher, name: str, dtype: Any, length: int | None, writable: bool
+    ) -> None:
+        self._writable = writable
         head = ranges.read(file, 0, _FIRST_READ)
         if head.startswith(npy.MAGIC_PREFIX):
             header = _npy_header(file, head, dtype)
@@ -76,11 +79,12 @@ class Arrays(Decoder):
         parts = (range(first, min(end, first + step)) for first in range(start, end, step))
         for rows, pieces in ranges.ahead(file, parts, lambda r: ranges.merged(self._ranges(r))):
             try:
-                data = ranges.joined([pieces.read(*span) for span in self._ranges(rows)])
+                views = [pieces.read(*span) for span in self._ranges(rows)]
             except DAMAGE as error:
                 yield Lost(group, rows.start - group, end - rows.start, problem_of(error))
                 return
-            del pieces
+            data = views[0] if len(views) == 1 and not self._writable else ranges.joined(views)
+            del pieces, views
             yield Rows(group, rows.start - group, self._as_array(data, len(rows)))
 
     def _ranges(self, rows: range) -> list[Range]:

@@ -28,13 +28,13 @@ class ReadRecordBatches(ReadTable):
         self._files = files
 
     def to_block(self, data: Any) -> Block:
-        return arrow.to_block(data)
+        return arrow.to_block(data) if self.needs.columns else arrow.to_rows(data)
 
     def to_lasting_block(self, data: Any, texts: dict[Any, Any] | None) -> Block:
         return arrow.to_lasting_block(data, texts)
 
     def rows_at_once(self, data: Any) -> int:
-        return arrow.rows_at_once(data)
+        return arrow.rows_at_once(data, as_rows=not self.needs.columns)
 
 
 class ReadArrow(ReadRecordBatches):

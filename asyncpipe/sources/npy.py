@@ -41,7 +41,8 @@ class ReadArrays(ReadTable):
         return partial(self._open, context.learned(_Warned))
 
     def _open(self, warned: _Warned, file: Fetcher) -> Arrays:
-        arrays = Arrays(file, shown(self.file), self._dtype, self._length)
+        # Rows that only a batch will copy can stay in the bytes that were read.
+        arrays = Arrays(file, shown(self.file), self._dtype, self._length, not self.needs.unseen)
         if arrays.left_over and not warned.already:
             warned.already = True
             logger.warning(
@@ -55,5 +56,4 @@ class ReadArrays(ReadTable):
         return Slices(data)
 
     def to_lasting_block(self, data: Any, texts: dict[Any, Any] | None) -> Block:
-        is_a_part = data.base is not None and data.base.nbytes > data.nbytes
-        return Slices(data.copy() if is_a_part else data)
+        return Slices(data)  # Each extent is one piece, and so has its memory to itself.

@@ -89,5 +89,6 @@ class ReadParquet(ReadRecordBatches):
         return self.to_block(data) if self._in_batches else super().to_lasting_block(data, texts)
 
     def rows_at_once(self, data: Any) -> int:
-        most = self.unit * _MOST_ARRAYS // data.num_columns if self._in_batches else len(data)
-        return min(most, super().rows_at_once(data))
+        if not self._in_batches:
+            return super().rows_at_once(data)
+        return min(self.unit * _MOST_ARRAYS // int(data.num_columns), arrow.rows_at_once(data))

@@ -107,7 +107,7 @@ class TableBlocks(FileBlocks):
                     > _SWOLLEN * entry.weight / entry.records
                 )
                 convert = partial(node.to_lasting_block, texts=texts if is_swollen else None)
-                for part, block in node.converted(piece, convert):
+                for part, block in node.converted(piece, convert, len):
                     records = -(-part.size // node.unit)
                     left -= records
                     if isinstance(part, Lost):

@@ -81,7 +81,7 @@ class ReadTable(FileNode):
             outputs = ahead_on_thread(decoding.outputs(limits, group, given), _PIECES_AHEAD)
             async with aclosing(outputs):
                 while piece := await unless_stopped(context.stop, anext, outputs, None):
-                    for part, block in self.converted(piece, self.to_block):
+                    for part, block in self.converted(piece, self.to_block, self.rows_at_once):
                         if isinstance(part, Lost):
                             where = decoding.place(part)
                             skipped = await self.skip(context, skipped, part.problem, where)
@@ -96,13 +96,13 @@ class ReadTable(FileNode):
                     del piece, part, block
 
     def converted(
-        self, piece: Rows | Lost, convert: Callable[[Any], Block]
+        self, piece: Rows | Lost, convert: Callable[[Any], Block], at_once: Callable[[Any], int]
     ) -> Iterator[tuple[Rows | Lost, Block]]:
         """A few rows at a time, each with its block. A value that Python cannot hold is a fault."""
         if isinstance(piece, Lost):
             yield piece, None
         else:
-            yield from self._in_steps(piece, self.rows_at_once(piece.data), convert)
+            yield from self._in_steps(piece, at_once(piece.data), convert)
 
     def _in_steps(
         self, rows: Rows, step: int, convert: Callable[[Any], Block]
