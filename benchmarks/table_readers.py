@@ -90,13 +90,18 @@ def dicts_with_pyarrow(n):
 feathers = partial(saved_as, "feather", save_feather, "clicks-parquet")
 feather = row_of(
     "feather",
-    f"Feather of 40 columns, shuffle({SHUFFLE:_}), batch(4096)",
+    "Feather of 40 columns, shuffled, batch(4096)",
     "clicks-parquet",
     16,
     marks=in_batches_of(4096),
     agree=shuffled,
 )
-feather.ours(lambda n: ap.read_arrow(feathers(n)).shuffle(SHUFFLE, seed=0).batch(4096))
+feather.ours(lambda n: ap.read_arrow(feathers(n), index=True).shuffle(seed=0).batch(4096))
+
+
+@feather.aside("asyncpipe, no index")
+def through_a_buffer(n):
+    return ap.read_arrow(feathers(n)).shuffle(SHUFFLE, seed=0).batch(4096)
 
 
 @feather.peer("pyarrow and NumPy", best=True)

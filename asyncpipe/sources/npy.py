@@ -56,4 +56,5 @@ class ReadArrays(ReadTable):
         return Slices(data)
 
     def to_lasting_block(self, data: Any, texts: dict[Any, Any] | None) -> Block:
-        return Slices(data)  # Each extent is one piece, and so has its memory to itself.
+        is_a_part = getattr(data.base, "nbytes", 0) > data.nbytes
+        return Slices(data.copy() if is_a_part else data)
