@@ -12,6 +12,20 @@ from asyncpipe.formats.arrow_times import to_list
 
 _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _TIMES = (pa.date32(), pa.timestamp("s"), pa.timestamp("ms"), pa.timestamp("us"))
+_PLAIN = {
+    pa.type_for_alias(name).id: name
+    for name in (
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "uint8",
+        "uint16",
+        "uint32",
+        "float32",
+        "float64",
+    )
+}
 _MOST_OBJECTS = 1 << 15
 _MOST_ROWS = 1024  # More dicts would fall out of the processor's cache before they are used.
 _FIRST_DAY, _LAST_DAY = np.datetime64("0001-01-01"), np.datetime64("9999-12-31")  # Python's.
@@ -30,9 +44,11 @@ def to_rows(batch: Any) -> list[dict[str, Any]]:
 def to_lasting_block(batch: Any, texts: dict[Any, Any] | None) -> Block:
     """One that keeps nothing of the batch alive. With `texts`, equal texts are one object."""
     columns = list(map(to_column, batch.columns))
-    for place, kind in enumerate(batch.schema.types):
-        if texts is not None and getattr(kind, "value_type", kind) in _TEXT:
-            columns[place] = Values.of_objects(_shared(columns[place].rows(), texts))
+    if texts is not None:
+        for place, kind in enumerate(batch.schema.types):
+            if getattr(kind, "value_type", kind) in _TEXT:
+                columns[place] = Values.of_objects(_shared(columns[place].rows(), texts))
+    # Taking copies, and puts the numbers of a row side by side, where a shuffle finds them fastest.
     return Fields.table(batch.schema.names, columns).take(np.arange(len(batch)))
 
 
@@ -42,6 +58,8 @@ def _shared(values: list[Any], texts: dict[Any, Any]) -> list[Any]:
 
 def to_column(column: Any) -> Block:
     kind = column.type
+    if kind.id in _PLAIN and not column.null_count:  # The usual case, of which there may be many.
+        return Values(stored(column, _PLAIN[kind.id]))
     if pa.types.is_dictionary(kind) and kind.value_type in _TEXT:
         return to_column(column.dictionary_decode())
     if kind in _TIMES:
@@ -140,7 +158,7 @@ def rows_at_once(batch: Any, *, as_rows: bool = False) -> int:
 def _objects_in(column: Any, as_rows: bool) -> int:
     """About how many Python objects it becomes, which is what takes long."""
     kind = column.type
-    if kind in _TIMES or (is_number(kind) and not column.null_count):
+    if ((kind.id in _PLAIN or is_number(kind)) and not column.null_count) or kind in _TIMES:
         return len(column) if as_rows else 0
     if is_ragged(column) or (pa.types.is_fixed_size_list(kind) and not column.null_count):
         return len(column) + _objects_in(column.flatten(), as_rows)

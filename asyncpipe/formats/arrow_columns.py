@@ -10,7 +10,7 @@ import pyarrow as pa
 from asyncpipe.core.errors import FormatError
 from asyncpipe.formats import tables
 from asyncpipe.formats.arrow import are_null, stored_numbers
-from asyncpipe.formats.arrow_sizes import in_pieces
+from asyncpipe.formats.arrow_sizes import can_swell, in_pieces
 from asyncpipe.formats.arrow_times import has_nanoseconds, in_microseconds
 from asyncpipe.formats.partitions import Partition
 from asyncpipe.formats.tables import Limits, Lost, Rows, check_columns
@@ -39,6 +39,7 @@ class Columns:
             for name in self._names
             if name in outer
         }
+        self._can_swell = any(can_swell(schema.field(name).type) for name in self.stored)
         self._repairs: dict[str, Callable[[Any], Any]] = {}
         for name in self.stored:
             if has_nanoseconds(schema.field(name).type):
@@ -46,9 +47,14 @@ class Columns:
             elif _held_nan(from_pandas.get(name, {})):
                 self._repairs[name] = _with_nan
 
-    def pieces(self, rows: Rows, limits: Limits, unit: int = 1) -> Iterator[Rows | Lost]:
-        """Of a batch that has been validated."""
-        for piece in in_pieces(rows, limits, unit):
+    def pieces(
+        self, rows: Rows, limits: Limits, unit: int = 1, *, as_stored: bool = True
+    ) -> Iterator[Rows | Lost]:
+        """Of a batch that has been validated. Unless `as_stored`, its types are not the file's."""
+        size = rows.data.get_total_buffer_size()
+        is_plain = as_stored and not self._can_swell
+        is_small = is_plain and 0 < size <= min(limits.row, 2 * limits.piece) and rows.size
+        for piece in [rows] if is_small else in_pieces(rows, limits, unit):
             yield piece._replace(data=self._of(piece.data)) if isinstance(piece, Rows) else piece
 
     def _of(self, batch: Any) -> Any:

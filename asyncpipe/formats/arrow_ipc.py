@@ -39,13 +39,15 @@ from asyncpipe.formats.tables import (
 )
 
 _MAGIC = b"ARROW1"
-_FIRST_READ = 32 << 10
+_HEAD, _TAIL = 8 << 10, 32 << 10  # These hold most schemas and footers.
 _BLOCK = 2 << 20
 _RUN_BYTES, _RUN_BATCHES = 2 << 20, 1024  # The most that is decoded together.
 _SMALL_BATCH = 128 << 10  # Smaller ones are cheaper to join than to handle one by one.
+_SMALL_DICTIONARIES = 256 << 10
 _HEADERS_AT_ONCE = 64
 _RECORDS_A_BATCH = 4  # A batch is decoded whole, so it may be only so many times a row's limit.
 _OTHER_FORMATS = {
+    b"{": "it is JSON. For a folder that Hugging Face saved, write folder/data-*.arrow",
     b"PAR1": "it is a Parquet file: use read_parquet",
     b"FEA1": "it is in version 1 of Feather, which is not Arrow IPC: save it again as version 2",
 }
@@ -61,7 +63,7 @@ class _Batch(NamedTuple):
 def open_arrow(
     file: Fetcher, columns: list[str] | None, partitions: Mapping[str, Partition]
 ) -> Decoder:
-    start = Sequential(file, 0, file.size, _FIRST_READ, 0)
+    start = Sequential(file, 0, file.size, _HEAD, 0)
     head = bytes(start.read(0, min(file.size, compression.HEAD_SIZE)))
     if head.startswith(_MAGIC):
         return _File(file, columns, partitions)
@@ -72,7 +74,8 @@ def open_arrow(
     except FormatError:
         first = 0
     if isinstance(first, int) or first.kind != SCHEMA:
-        raise FormatError(_OTHER_FORMATS.get(head[:4], "it is not an Arrow IPC file or stream"))
+        causes = (cause for magic, cause in _OTHER_FORMATS.items() if head.startswith(magic))
+        raise FormatError(next(causes, "it is not an Arrow IPC file or stream"))
     return _Stream(bytes(start.read(0, first.stop)), columns, partitions)
 
 
@@ -82,10 +85,12 @@ class _Arrow(Decoder):
     ) -> None:
         """`opening` is the message with the schema."""
         self._opening = opening
+        self.small_dictionaries: dict[int, list[Any]] = {}  # The latest, for the next read.
         self._schema = schema = pa.ipc.open_stream(opening).schema
         self._columns = Columns(schema, columns, partitions)
         # With none, pyarrow would read them all.
         self._fields = sorted(map(schema.names.index, self._columns.stored)) or [0]
+        self.width = len(self._fields)
         self._objects = sum(not pa.types.is_primitive(schema.types[n]) for n in self._fields)
 
     def _batches(self, file: Fetcher, source: Sequential, group: int, stop: int | None) -> Any:
@@ -186,20 +191,27 @@ class _Run:
             yield from self.decode()
 
     def _load_dictionaries(self, file: Fetcher, messages: tuple[Message, ...]) -> None:
-        self._dictionaries = {
-            each.start: self._dictionaries.get(each.start)
-            or self._load(Sequential(file, each.start, each.stop, _BLOCK, 0), each)[0]
-            for each in messages
-        }
+        known = self._decoder.small_dictionaries | self._dictionaries
+        missing = [each for each in messages if each.start not in known]
+        self._check(sum(each.stop - each.start for each in missing))
+        pieces = Pieces(file, ranges.merged((each.start, each.stop) for each in missing))
+        for each in missing:
+            known[each.start] = self._inflatable([pieces.read(each.start, each.stop)], each)[0]
+        self._dictionaries = {each.start: known[each.start] for each in messages}
+        if sum(each.stop - each.start for each in messages) < _SMALL_DICTIONARIES:
+            self._decoder.small_dictionaries = self._dictionaries
 
     def _load(self, source: Sequential, message: Message) -> tuple[list[Any], int]:
-        """Its bytes, and their size once they are inflated."""
-        self._check(size := message.stop - message.body)
-        pieces: list[Any] = source.views(message.start, message.stop)
-        if message.compressed is not None:
-            pieces = pieces if len(pieces) == 1 else [memoryview(ranges.joined(pieces))]
-            self._check(size := message.inflated_size(pieces[0][message.body - message.start :]))
-        return pieces, size
+        self._check(message.stop - message.body)
+        return self._inflatable(source.views(message.start, message.stop), message)
+
+    def _inflatable(self, pieces: list[Any], message: Message) -> tuple[list[Any], int]:
+        """A message's bytes and their size once they are inflated, if that is within the limit."""
+        if message.compressed is None:
+            return pieces, message.stop - message.body
+        whole = pieces[0] if len(pieces) == 1 else memoryview(ranges.joined(pieces))
+        self._check(size := message.inflated_size(whole[message.body - message.start :]))
+        return [whole], size
 
     def _check(self, size: int) -> None:
         if size > (most := _RECORDS_A_BATCH * max(self._limits.row, MAX_RECORD_SIZE)):
@@ -241,7 +253,7 @@ class _File(_Arrow):
     def __init__(
         self, file: Fetcher, columns: list[str] | None, partitions: Mapping[str, Partition]
     ) -> None:
-        tail = ranges.read(file, max(0, file.size - _FIRST_READ), file.size)
+        tail = ranges.read(file, max(0, file.size - _TAIL), file.size)
         size = int.from_bytes(tail[-10:-6], "little") + 10
         if not tail.endswith(_MAGIC) or size + len(_MAGIC) > file.size:
             raise FormatError("there is no Arrow footer: the file was cut short")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from asyncpipe.formats.arrow import are_null, stored, stored_numbers
+from asyncpipe.formats.arrow import are_null, is_number, stored, stored_numbers
 from asyncpipe.formats.tables import Limits, Lost, Rows
 
 Sizes = Any  # An array with the bytes of each row, or one number for all rows.
@@ -21,6 +21,15 @@ _MOST_ROWS = 1 << 16  # Weighed at once.
 _SHORT_OFFSETS = {pa.string().id, pa.binary().id}
 _LONG_OFFSETS = {pa.large_string().id, pa.large_binary().id}
 _VIEWS = {pa.string_view().id, pa.binary_view().id}
+
+
+def can_swell(kind: Any) -> bool:
+    """Whether values of this type may take more than the buffers that hold them."""
+    types = pa.types
+    if types.is_list(kind) or types.is_large_list(kind):
+        return can_swell(kind.value_type)
+    is_text = kind.id in _SHORT_OFFSETS or kind.id in _LONG_OFFSETS
+    return not (is_text or is_number(kind) or types.is_temporal(kind))
 
 
 def in_pieces(rows: Rows, limits: Limits, unit: int = 1) -> Iterator[Rows | Lost]:

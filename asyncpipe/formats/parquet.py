@@ -87,6 +87,7 @@ class Parquet(Decoder):
             for number, leaf in enumerate(stored)
             if f"{leaf.path}.".startswith(prefixes)
         ]
+        self.width = len(self._leaves)
         self._overread = _OVERREAD if _understates_sizes(metadata.created_by or "") else 0
         self._counts = _counts(metadata)
         self._own = range(len(self._counts))[share]
@@ -140,7 +141,12 @@ class Parquet(Decoder):
                 read = _ColumnByColumn(file, group.ranges).read
             for batch in self._batches(file, group, read, limits):
                 batch.validate(full=True)  # Or bad text would fail later, among good rows.
-                yield from self._columns.pieces(Rows(group.number, seen, batch), limits, self._unit)
+                yield from self._columns.pieces(
+                    Rows(group.number, seen, batch),
+                    limits,
+                    self._unit,
+                    as_stored=group.rows > _FEW_ROWS,
+                )
                 seen += len(batch)
             if seen != group.rows:
                 raise FormatError(f"it should have {group.rows} rows, but has {seen}")
@@ -167,6 +173,8 @@ class Parquet(Decoder):
         harmless = _HARMLESS * limits.piece
         most = min(_MOST_BATCH_ROWS, _MOST_BATCH_CELLS // (len(self._leaves) or 1), group.rows)
         rows = min(most, limits.piece * group.rows // (group.decoded or 1))
+        if limits.rows:
+            rows = most = limits.rows
         pairs = list(zip(self._leaves, group.chunks, strict=True))
         # Text that is stored once may stand in every row.
         risky = [
@@ -244,7 +252,8 @@ def _start(chunk: Any) -> int:
 
 
 def _is_large(group: RowGroup, file: Fetcher) -> bool:
-    return ranges.size_of(group.ranges) > file.share
+    """Whether it takes less memory to read column by column, and that matters."""
+    return ranges.size_of(group.ranges) > max(file.share, 2 * _SMALLEST_BLOCK * len(group.ranges))
 
 
 def _refusal(group: RowGroup, limits: Limits) -> str:

@@ -121,8 +121,9 @@ class Sequential:
             self._ahead = min(self._most_ahead, 2 * self._ahead + 1) if in_order else 0
             self._latest = number
             last = max(number + self._ahead, min(last_needed, number + _BLOCKS_AHEAD))
-            # The block before stays, since a reader may look at a header and then go back to it.
-            kept = {n: f for n, f in self._futures.items() if number - 1 <= n <= last}
+            # Those nearby stay, since a reader may look ahead and then go back.
+            near = range(number - 1, number + _BLOCKS_AHEAD + 1)
+            kept = {n: future for n, future in self._futures.items() if n in near}
             for n in range(number, last + 1):
                 start = self._start + n * self._block
                 if n not in kept and start < self._stop:

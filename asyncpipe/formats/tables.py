@@ -16,10 +16,11 @@ TEXT_OVERHEAD = 56  # What a str or bytes object takes beside its text.
 
 
 class Limits(NamedTuple):
-    """In decoded bytes."""
+    """Sizes are in decoded bytes."""
 
     row: int  # The user's `max_record_size`.
     piece: int  # How much to give at a time.
+    rows: int = 0  # How many rows that should be, if it matters.
 
     def too_large(self, what: str, size: int) -> str:
         return (
@@ -75,6 +76,8 @@ class Extent(NamedTuple):
 
 class Decoder:
     """What one file says about itself. Several threads may read with it at once."""
+
+    width = 1  # How many columns it decodes.
 
     def read(
         self, file: Fetcher, limits: Limits, group: int, given: int, stop: int | None = None

@@ -22,6 +22,10 @@ from asyncpipe.storage.reader import open_random
 _MOST_ARRAYS = 1 << 9  # Made in one pass of the loop.
 
 
+class _Checked:
+    already = False  # In an earlier round.
+
+
 class ReadParquet(ReadRecordBatches):
     """`number` is the file's place in its list, so that the ranks take turns to start a file."""
 
@@ -48,7 +52,9 @@ class ReadParquet(ReadRecordBatches):
 
     async def opener(self, context: Context) -> Opener:
         if self._ranks > 1 and not self._number and context.lineage.rounds == ENDLESS:
-            await self._check_enough(context)
+            if not (checked := context.learned(_Checked)).already:
+                await self._check_enough(context)
+            checked.already = True
         return partial(
             Parquet,
             columns=self._columns,

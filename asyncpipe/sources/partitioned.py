@@ -27,12 +27,13 @@ class FileSet:
     """`types` are those that the user gave for the columns in the names of folders."""
 
     def __init__(self, files: Files, storage: Storage | None, types: Mapping[str, type]) -> None:
-        self.files = list(files) if isinstance(files, Iterator) else files
+        if isinstance(files, list | Iterator) and not hasattr(files, "read"):
+            files = list(files)  # It is gone through more than once.
+        self.files = files
         self._storage, self.types = storage, types
-        is_one = isinstance(files, str | os.PathLike) or not isinstance(files, Iterable)
         # It is what `interleave` hands a reader, which then knows nothing of the others.
         self.is_one_of_many = isinstance(files, File)
-        self._above = _named_folders([files] if is_one else self.files)  # type: ignore[arg-type]
+        self._above = _named_folders(files if isinstance(files, list | tuple | set) else [files])
 
     async def listed(self, context: Context) -> list[File]:
         listing = await off_loop(ListFiles, self.files, self._storage)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _SHARE = 8 << 20
 _PIECE = 2 << 20
+_COLUMNS_A_BLOCK = 8
 _MOST_BLOCKS = 1 << 16  # Of one extent, whatever a damaged footer claims.
 _SWOLLEN = 4  # Rows that take this many times their weight must be repeating long texts.
 
@@ -62,14 +63,19 @@ class TableBlocks(FileBlocks):
     def _lay_out(self, version: str, decoder: Decoder, fetcher: Fetcher) -> Layout:
         extents: list[Extent] = []
         damage = ""
+
+        def wanted(weight: int) -> int:
+            """Each column of a block costs the same however short it is, so wide ones are large."""
+            return block_bytes(weight * -(-decoder.width // _COLUMNS_A_BLOCK))
+
         try:
-            for extent in decoder.extents(fetcher, block_bytes):
+            for extent in decoder.extents(fetcher, wanted):
                 extents.append(extent)
         except StorageError:
             raise
         except self._node.damage as error:
             damage = f"{decoder.place(extents[-1].stop if extents else 0, 0)}: {error}"
-        size, unit = block_bytes(sum(extent.weight for extent in extents)), self._node.unit
+        size, unit = wanted(sum(extent.weight for extent in extents)), self._node.unit
         return Layout.of(version, (e for x in extents for e in _entries(x, size, unit)), damage)
 
     async def read(self, layout: Layout, first: int) -> AsyncGenerator[Parts, None]:
@@ -90,7 +96,7 @@ class TableBlocks(FileBlocks):
         self, decoder: Decoder, fetcher: Fetcher, entries: list[BlockEntry]
     ) -> Iterator[Parts]:
         node, first = self._node, entries[0]
-        limits = Limits(node.limit, _PIECE)
+        limits = Limits(node.limit, _PIECE, first.records * node.unit)
         outputs = decoder.read(fetcher, limits, first.start, first.mark, first.stop)
         rest: Rows | Lost | None = None  # What reaches into the next block.
         for entry in entries:
@@ -131,12 +137,13 @@ def _split(piece: Rows | Lost, rows: int) -> tuple[Rows | Lost, Rows | Lost | No
 
 
 def _entries(extent: Extent, size: int, unit: int) -> Iterator[BlockEntry]:
-    """Blocks of about `size` bytes, all much alike."""
+    """Blocks of about `size` bytes, all but the last of one length."""
     records = -(-extent.rows // unit)
     count = min(records, max(1, extent.weight // size), _MOST_BLOCKS)
-    for number in range(count):
-        start, stop = records * number // count, records * (number + 1) // count
+    step = -(-records // (count or 1))
+    for start in range(0, records, step or 1):
+        stop = min(records, start + step)
         weight = max(1, extent.weight * (stop - start) // records)
         yield BlockEntry(
-            stop - start, weight, int(number > 0), extent.group, extent.stop, start * unit
+            stop - start, weight, int(start > 0), extent.group, extent.stop, start * unit
         )

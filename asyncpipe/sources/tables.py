@@ -68,7 +68,7 @@ class ReadTable(FileNode):
         version, group, given, skipped = _State(*without_note(state)[0] or ())
         share = context.shared.budget.limit // (4 * context.lanes)
         limits = Limits(self.limit, max(_SMALLEST_PIECE, context.block_size(_PIECE)))
-        opener = await self.opener(context)
+        opener = await unless_stopped(context.stop, self.opener, context)
         try:
             file = await unless_stopped(
                 context.stop, partial(open_random, context, self.file, version=version)

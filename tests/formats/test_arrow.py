@@ -125,12 +125,13 @@ def test_any_damage_is_a_format_error(write, kind, compression):
         (b"", "not an Arrow IPC file"),
         (b"a,b\n1,2\n", "not an Arrow IPC file"),
         (parquet_of({"n": [1]}), "use read_parquet"),
+        (b'{"splits": []}', r"write folder/data-\*.arrow"),
         (b"FEA1" + bytes(100), "version 1 of Feather"),
         (gzip.compress(arrow_of({"n": [1]})), "compressed as a whole, with gzip"),
         (arrow_of({"n": [1]}, "stream") * 2, "more data after the end"),
         (arrow_of(pa.table([[1], [2]], names=["n", "n"])), "more than one column 'n'"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_the_error_names_the_cause(write, content, cause):
     with pytest.raises(FormatError, match=cause):
