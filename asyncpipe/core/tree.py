@@ -7,6 +7,16 @@ from functools import partial
 from typing import Any
 
 
+class WindowList(list[Any]):
+    """A list that `window` made. Any other list of records, such as a chat, stays a list."""
+
+    __slots__ = ()
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        return WindowList(part) if type(index) is slice else part
+
+
 def branches(value: Any) -> Mapping[Any, Any] | None:
     """The parts of a container by key, index or field name; None for a leaf."""
     if isinstance(value, dict):
@@ -48,6 +58,8 @@ def rebuild(template: Any, values: Iterable[Any]) -> Any:
 
 
 def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is WindowList:
+        return WindowList([map_leaves(fn, element) for element in value])
     parts = branches(value)
     if parts is None:
         return fn(value)

@@ -11,9 +11,9 @@ from asyncpipe.core import blocks
 from asyncpipe.core.arrays import from_numbers, stack_arrays
 from asyncpipe.core.blocks import Block, Path, Stacking
 from asyncpipe.core.errors import ElementError
-from asyncpipe.core.tree import branches, rebuild
+from asyncpipe.core.tree import WindowList, branches, rebuild
 from asyncpipe.elements.libraries import own_stack
-from asyncpipe.elements.windows import WindowList, as_window
+from asyncpipe.elements.windows import as_window
 
 Allocate = Callable[..., Any]
 Leaf = Callable[[list[Any], set[type], Path], Any]  # Given a column, its types, and where it is.

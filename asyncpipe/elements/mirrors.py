@@ -3,9 +3,8 @@
 from typing import Any
 
 from asyncpipe.core.blocks import Path
-from asyncpipe.core.tree import branches
+from asyncpipe.core.tree import WindowList, branches
 from asyncpipe.elements.collating import mismatch
-from asyncpipe.elements.windows import WindowList
 
 
 def check_mirrors(

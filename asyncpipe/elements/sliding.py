@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from asyncpipe.core import blocks
 from asyncpipe.core.blocks import Block, Columnar, Path, Stacking
-from asyncpipe.core.tree import branches, rebuild
+from asyncpipe.core.tree import WindowList, branches, rebuild
 from asyncpipe.elements.columnar import has_sliding_view, sliding_view
 from asyncpipe.elements.fields import Fields
-from asyncpipe.elements.windows import WindowList, as_window
+from asyncpipe.elements.windows import as_window
 
 if TYPE_CHECKING:
     from asyncpipe.core.blocks import Indices

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.cuda.leaves import map_arrays
 from tests.stages.test_columns import exactly
 from tests.support import assert_resumes_everywhere, plain, rechunked
 
@@ -33,6 +34,11 @@ def test_a_short_last_window_is_padded_or_refused():
     assert (batch["x"].tolist(), lengths["x"].tolist()) == ([[0, 0.5, 1], [1.5, -1, -1]], [3, 1])
     with pytest.raises(ap.ElementError, match=r"\['x'\].*padded_batch"):
         list(windows.batch(2))
+
+
+def test_the_arrays_in_a_window_are_found_for_a_device():
+    [window] = ap.from_arrays({"x": np.ones((2, 3))}).window(2)
+    assert map_arrays(np.shape, [window]) == [[{"x": (3,)}, {"x": (3,)}]]
 
 
 def test_other_lists_of_dicts_stay_lists():
