@@ -1,14 +1,19 @@
 """`from_iterable` over anything but a sequence. It resumes by reading from the start."""
 
-from collections.abc import AsyncIterable
-from contextlib import suppress
+from collections.abc import AsyncIterable, Iterable, Iterator
+from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any
 
 from asyncpipe.calls.iterables import count_elements, read_iterable, traits_of
-from asyncpipe.core.chunk import State, Stream
-from asyncpipe.core.context import Context
+from asyncpipe.calls.iterators import is_container
+from asyncpipe.core.chunk import After, State, Stream
+from asyncpipe.core.context import Context, Lineage
 from asyncpipe.core.errors import PipelineError
+from asyncpipe.core.history import NO_HISTORY, History, noted, without_note
 from asyncpipe.core.node import Node, Plan
+from asyncpipe.core.randomness import Seed
+from asyncpipe.sources.samplers import COMPARED, EpochForwarder, Opening, refuse_unshared_order
 
 
 class FromIterable(Node):
@@ -26,6 +31,12 @@ class FromIterable(Node):
         elif hasattr(source, "__len__") and not isinstance(source, Plan | type):
             with suppress(TypeError):  # A DataLoader has __len__ even where it has no length.
                 self.length = len(source)
+        self._epochs = EpochForwarder(None if live else source)
+        if self._epochs.targets:
+            self.seed = Seed(0)  # Counts the passes of all pipelines that are built on this one.
+        # An object such as a sampler or a dataset, as opposed to a function or a container.
+        is_object = isinstance(source, Iterable) and not isinstance(source, type | AsyncIterable)
+        self._is_compared = is_object and not (live or is_container(source))
         self._chooses = read_ahead is None
         if read_ahead is None:
             self.singly = live and isinstance(source, AsyncIterable)
@@ -41,5 +52,35 @@ class FromIterable(Node):
             )
         self._passes[:] = [None]
         singly = self.singly and not (self._chooses and self.needs.buffered)
-        lists = read_iterable(context, self, self._source, state or 0, singly=singly)
-        return count_elements(context, lists, state or 0, live=self.traits.live)
+        count, history = without_note(state)
+        # A checkpoint of version 1 has no digest, and its pass was not told the epoch.
+        is_version_1 = bool(count) and history == NO_HISTORY
+        if self._is_compared and not is_version_1:
+            return self._compared(context, count or 0, history.endings, singly)
+        if not self._is_compared:
+            self._epochs.forward(context.lineage)
+        return self._read(context, self._source, count or 0, singly)
+
+    def _read(self, context: Context, source: Any, skip: int, singly: bool) -> Stream:
+        lists = read_iterable(context, self, source, skip, singly=singly)
+        return count_elements(context, lists, skip, live=self.traits.live)
+
+    async def _compared(self, context: Context, skip: int, digest: int, singly: bool) -> Stream:
+        opening = Opening(self._source, skip, digest)
+        stream = self._read(context, partial(self._open, context.lineage, opening), skip, singly)
+        async with aclosing(stream):
+            async for chunk in stream:
+                yield chunk._replace(after=partial(_with_digest, opening.digests, chunk.after))
+                del chunk
+
+    def _open(self, lineage: Lineage, opening: Opening) -> Iterator[Any]:
+        """On the iterator's thread, since all of this runs the user's code."""
+        self._epochs.forward(lineage)
+        if lineage.before_shard:
+            refuse_unshared_order(self._source)
+        return opening.watch(iter(self._source))
+
+
+def _with_digest(digests: list[int], after: After, index: int) -> State:
+    count = after(index)
+    return noted(count, History(endings=digests[min(count, COMPARED)]))

@@ -11,7 +11,10 @@ from asyncpipe.calls.around import around_calls
 from asyncpipe.calls.iterators import Lookups
 from asyncpipe.core.context import Context
 from asyncpipe.core.indexed import Index, Indexed, Order, at_once
+from asyncpipe.core.randomness import Seed
+from asyncpipe.core.threads import off_loop
 from asyncpipe.elements.reuse import WATCHED_CALLS
+from asyncpipe.sources.samplers import EpochForwarder
 
 
 class FromSequence(Indexed):
@@ -22,10 +25,15 @@ class FromSequence(Indexed):
         self._data, self.content, self.length = data, (data,), len(data)
         # Any other __getitem__ is the user's code, and may read files.
         self._is_plain = type(data) in (list, tuple, range, str, bytes, np.ndarray)
+        self._epochs = EpochForwarder(data)
+        if self._epochs.targets:
+            self.seed = Seed(0)  # Counts the passes of all pipelines that are built on this one.
         self.declare(on_demand=read_ahead is False, makes_calls=not self._is_plain)
 
     async def index(self, context: Context) -> Index:
         data = self._data
+        if self._epochs.targets:
+            await off_loop(self._epochs.forward, context.lineage)
         order = Order(len(data), tag=len(data))
         if self._is_plain:
             return Index(order, at_once(lambda at: [data[index] for index in at.tolist()]))

@@ -1,5 +1,6 @@
 import collections
 import json
+import pickle
 import runpy
 import subprocess
 import sys
@@ -147,6 +148,68 @@ def test_bad_arguments():
         Loader([1, 2])
     with pytest.raises(ValueError, match="'stop', 'keep'"):
         Loader(shuffled(), uneven="pad")
+
+
+def test_a_probing_iter_and_a_first_look_keep_a_loaded_state():
+    loader = Loader(shuffled())
+    batches = iter(loader)
+    next(batches), next(batches)
+    restored = Loader(shuffled())
+    restored.load_state_dict(loader.state_dict())
+    iter(restored)
+    next(iter(restored))
+    restored.sampler.set_epoch(0)
+    assert values(restored) == values(batches)
+
+
+def test_the_state_of_a_run_can_be_loaded():
+    with shuffled().iterate(epoch=2) as run:
+        next(run)
+        loader = Loader(shuffled())
+        loader.load_state_dict(run.state_dict())
+        assert (loader.epoch, values(loader)) == (2, values(run))
+
+
+def test_states_are_flat_and_have_the_same_keys(tmp_path):
+    (tmp_path / "a.txt").write_text("a\nb\n")
+    loader = Loader(ap.read_lines(tmp_path / "a.txt").shuffle(2))
+    states = [loader.state_dict(), *(loader.state_dict() for _ in loader), loader.state_dict()]
+    assert len({tuple(state) for state in states}) == 1
+    assert not any(isinstance(value, dict | list) for state in states for value in state.values())
+
+
+def test_a_damaged_or_foreign_state_is_refused():
+    loader = Loader(shuffled())
+    next(iter(loader))
+    state = loader.state_dict()
+    for bad, message in [
+        (None, "state_dict"),
+        ([], "state_dict"),
+        (state | {"loader_version": 2}, "upgrade"),
+        (state | {"epoch": 1}, "damaged"),
+        (state | {"states": state["states"][:-9]}, "damaged"),
+        (Loader(ap.range(3)).state_dict(), "another pipeline"),
+    ]:
+        with pytest.raises(ap.StateError, match=message):
+            Loader(shuffled()).load_state_dict(bad)
+    with pytest.raises(ap.StateError, match="live"):
+        Loader(ap.from_iterable(iter([1]))).state_dict()
+
+
+def test_leaving_the_loop_closes_the_pass():
+    closed = []
+
+    def numbers():
+        try:
+            yield from range(100)
+        finally:
+            closed.append(True)
+
+    loader = Loader(ap.from_iterable(numbers))
+    for _ in loader:
+        break
+    assert closed
+    assert list(pickle.loads(pickle.dumps(Loader(ap.range(3))))) == [0, 1, 2]
 
 
 def test_two_ranks_with_uneven_data(tmp_path):

@@ -1,5 +1,6 @@
 """What test_torch.py runs on each of two ranks."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -25,7 +26,7 @@ stopping = Loader(five, uneven="stop")
 assert list(stopping) == [[0, 2], [1, 3]][rank]
 # Rank 0 had read 4 when it was stopped, but the trainer never received it.
 state = stopping.state_dict()
-assert list(five.iterate(state=state)) == [[4], []][rank]
+assert list(five.iterate(state=json.loads(state["states"])[rank])) == [[4], []][rank]
 stopping.load_state_dict(state)
 assert list(stopping) == []
 

@@ -1,0 +1,102 @@
+"""What a Loader must know of Lightning's loops."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from asyncpipe.core.errors import ArgumentError
+from asyncpipe.torch.callers import find_caller
+from asyncpipe.torch.position import Position
+from asyncpipe.torch.terms import Terms, require_stop
+
+if TYPE_CHECKING:
+    from asyncpipe.torch.loader import Loader
+
+_PACKAGES = ("lightning", "pytorch_lightning")
+_SPELLING = "shard(trainer.world_size, trainer.global_rank), inside the *_dataloader hook"
+
+
+def _calling_loop(*classes: str) -> tuple[Any, list[Any]]:
+    """The nearest of these loops among the callers, and its loaders."""
+    caller = find_caller(_PACKAGES, *classes)
+    loop = caller and caller["self"]
+    combined = loop and loop._combined_loader
+    return loop, [] if combined is None else combined.flattened
+
+
+def _fit_loop(loader: Loader) -> Any:
+    """The calling loop, if it trains on this loader."""
+    loop, loaders = _calling_loop("_FitLoop.")
+    return loop if any(each is loader for each in loaders) else None
+
+
+def is_fitting(loader: Loader) -> bool:
+    return _fit_loop(loader) is not None
+
+
+def notice_epoch_start(loader: Loader) -> bool:
+    """Whether it is Lightning that sets the epoch of its training loader."""
+    if (loop := _fit_loop(loader)) is None:
+        return False
+    epochs = loop.epoch_progress
+    # Resumed from an epoch's last step, it goes on to the next without counting that as started.
+    # Its later checkpoints would then pass for ends of epochs, whose loaders it does not restore.
+    if loop.restarted_mid_epoch and epochs.current.started == epochs.current.processed:
+        epochs.increment_ready()
+        epochs.increment_started()
+    return True
+
+
+def terms_for(loader: Loader) -> Terms | None:
+    """None unless one of Lightning's loops is asking for the first element."""
+    loop, loaders = _calling_loop("_FitLoop.", "_EvaluationLoop.", "_PredictionLoop.")
+    is_training = hasattr(loop, "epoch_loop")
+    if is_training and any(getattr(each, "dataset", None) is loader for each in loaders):
+        raise ArgumentError(
+            "Lightning cannot save the position of a Loader that is inside a DataLoader: "
+            "return the Loader itself from train_dataloader(), with batch() in its pipeline"
+        )
+    if not any(each is loader for each in loaders):
+        return None
+    if replicas := loop.trainer.distributed_sampler_kwargs:
+        loader._check_shard(replicas["num_replicas"], replicas["rank"], _SPELLING)
+    if not is_training:
+        return Terms(needs_all=True)
+    require_stop(loader._uneven, loop.trainer.world_size)
+    # Without a length, Lightning learns which batch is the last by fetching the next.
+    fetcher = loop._data_fetcher
+    reads_ahead = fetcher.length is None and getattr(fetcher, "prefetch_batches", 0) > 0
+    return Terms(_epoch(loop), reads_ahead, ends_at_length=True, saves_unasked=True)
+
+
+def _epoch(loop: Any) -> int:
+    """The epoch that the loop is in, or will be in once it has looked at its checkpoint."""
+    epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
+    saved_in_last_step = (
+        loop.restarting
+        and epochs.started > epochs.processed
+        and batches.is_last_batch
+        and batches.total.completed < batches.total.processed
+    )
+    return int(epochs.processed + saved_in_last_step)
+
+
+def align_counters(loader: Loader, position: Position, length: int | None) -> None:
+    """Bring the counters that Lightning has restored in line with the position that is loaded.
+
+    It counts an epoch's batches up to the length, so a count that is too high loses data.
+    """
+    if (loop := _fit_loop(loader)) is None:
+        return
+    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
+    if epochs.current.started == epochs.current.processed:  # It thinks that it is between epochs.
+        if batches.is_last_batch or position.ended or not position.begun:
+            batches.reset_on_run()  # With max_steps, it would go on with the last epoch's count.
+            return
+        for counter in epochs.current, epochs.total:  # max_steps had cut the epoch short.
+            counter.completed = counter.processed = counter.processed - 1
+    if (steps := position.steps_out_of(length)) != position.steps:  # Other ranks, another length.
+        counter, steps = batches.current, min(steps, batches.current.ready)
+        surplus = counter.ready - steps
+        for name in "ready", "started", "processed", "completed":
+            setattr(counter, name, max(0, getattr(counter, name) - surplus))

@@ -1,0 +1,324 @@
+"""The Loader: its epochs and its state. Each trainer's ways are in the module of its name."""
+
+import logging
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any, Literal, Self
+
+import torch
+
+from asyncpipe.core import checks
+from asyncpipe.core.errors import ArgumentError, ArgumentTypeError, PipelineError, StateError
+from asyncpipe.core.node import ENDLESS
+from asyncpipe.pipeline import Pipeline
+from asyncpipe.run import Run
+from asyncpipe.torch import accelerate, lightning, transformers
+from asyncpipe.torch.exchange import Exchange, rank_and_count
+from asyncpipe.torch.held import Held
+from asyncpipe.torch.position import Position, distinct, read_position
+from asyncpipe.torch.progress import Progress
+from asyncpipe.torch.steps import InStep, Step, Steps, alone, lazy_state, marking_last, own_states
+from asyncpipe.torch.terms import Terms, check_shard
+
+logger = logging.getLogger("asyncpipe")
+
+
+class Loader(torch.utils.data.IterableDataset[Any]):
+    """Yields the pipeline's elements with their arrays as tensors, which share their memory.
+
+        loader = Loader(pipe, uneven="stop")
+        for epoch in range(loader.epoch, 10):
+            loader.set_epoch(epoch)
+            for images, labels in loader: ...
+
+    It can also be returned from Lightning's `train_dataloader`, or given to `accelerator.prepare`,
+    to `asyncpipe.trainers.Trainer` and to torch.distributed.checkpoint.
+
+    `length` is what `len` says, for a pipeline that does not know its own.
+    Under torch.distributed, `uneven` says what happens when one rank runs out first. With "stop",
+    for training, all ranks end the epoch there. With "keep", for validation, each delivers all that
+    it has. `group` is the ranks that stop together, if not all; it must take CPU tensors.
+
+    Under a trainer, a pipeline without this rank's `shard` raises `ArgumentError`, unless `sharded`
+    says that the ranks' data is divided in another way.
+    """
+
+    # A DataLoader's attributes, which Lightning and Accelerate's `skip_first_batches` read.
+    batch_size = batch_sampler = prefetch_factor = None
+    drop_last = False
+
+    def __init__(
+        self,
+        pipe: Pipeline[Any],
+        length: int | None = None,
+        *,
+        uneven: Literal["stop", "keep"] | None = None,
+        group: Any = None,
+        sharded: bool = False,
+    ) -> None:
+        if not isinstance(pipe, Pipeline):
+            raise ArgumentTypeError(
+                f"Loader takes a Pipeline, not {type(pipe).__name__}: "
+                "try Loader(asyncpipe.from_iterable(dataset).shuffle().batch(32))"
+            )
+        self._pipe = pipe
+        self._length = None if length is None else checks.integer("length", length, 0)
+        self._uneven = checks.choice("uneven", uneven, "stop", "keep", None)
+        self._group = group
+        self._sharded = checks.flag("sharded", sharded)
+        self._epoch = 0
+        self._start: Position | None = None  # Of the next pass, if it was set or loaded.
+        self._is_loaded = False
+        self._latest: Progress | None = None
+        self._prepared: accelerate.Prepared | None = None
+        self._exchange: Exchange | None = None  # Once the ranks have met.
+        self._lengths: list[int] = []  # Theirs, with -1 for unknown.
+        self._takes_steps_together()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": None, "_prepared": None, "_exchange": None, "_lengths": []}
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Self]:
+        # `accelerator.prepare` asks `isinstance(loader, DataLoader)`, and nothing else.
+        accelerate.notice_prepare(self)
+        return type(self)
+
+    @property
+    def sampler(self) -> Self:
+        """For loops that call `loader.sampler.set_epoch`."""
+        return self
+
+    @property
+    def dataset(self) -> Self:
+        if (skipped := accelerate.batches_to_skip(self)) is None:
+            raise AttributeError("a Loader has a pipeline, and no dataset")
+        if skipped and self._is_loaded:
+            raise ArgumentError(
+                "the Loader's position has been restored, so skip_first_batches would lose "
+                f"{skipped} batches: leave it out, and iterate the Loader itself"
+            )
+        return self
+
+    def __len__(self) -> int:
+        if transformers.is_counting_steps():
+            self._meet()
+        if (length := self._known_length()) is not None:
+            return length
+        why = "is endless" if self._pipe._node.length == ENDLESS else "does not know its length"
+        raise TypeError(f"this pipeline {why}; give the Loader a length=")
+
+    def _known_length(self) -> int | None:
+        if lengths := self._lengths:
+            steps = min(lengths) if self._uneven == "stop" else max(lengths)
+            return None if -1 in lengths else steps
+        length = self._pipe._node.length if self._length is None else self._length
+        return None if length is None or length == ENDLESS else int(length)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that was last set, restored or begun; 0 before any."""
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Number the next pass. A state of that epoch that was just loaded still applies.
+
+        An epoch before that of a loaded state raises `StateError`.
+        """
+        epoch = checks.integer("epoch", epoch, 0)
+        accelerate.refuse_wrapping(self)
+        # Lightning may call this after it has read a batch, so each pass asks it for the epoch.
+        if not lightning.notice_epoch_start(self):
+            self._number(epoch)
+
+    def _number(self, epoch: int) -> None:
+        latest = self._latest
+        if self._start is None and epoch == self._epoch and latest and latest.was_only_a_look:
+            self._start, self._is_loaded = latest.start, latest.start.begun
+        if self._is_loaded and epoch < self._epoch:
+            raise StateError(
+                f"set_epoch({epoch}) would train again on what the loaded state, of epoch "
+                f"{self._epoch}, has passed: count from it, with range(loader.epoch, epochs)"
+            )
+        if not self._is_loaded or epoch > self._epoch:
+            known = self._start or (latest and latest.position())
+            self._start = Position(epoch, known.states if known else ())
+            self._epoch, self._is_loaded = epoch, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position just past the last element that was received, as flat JSON.
+
+        With uneven="stop" it is that of all ranks, the same on each, and it waits for none.
+        Raises `StateError` if the pipeline cannot be resumed from here.
+        """
+        if self._start is None and self._latest is not None:
+            position = self._latest.position()
+        else:
+            position = self._start = self._start or Position(self._epoch)
+        if not position.states:
+            with self._pipe.iterate(epoch=position.epoch) as unstarted:
+                position = position._replace(states=own_states(unstarted.state_dict))
+        if position.refusal and (position.begun or self._pipe._node.traits.unresumable):
+            if not (self._prepared or lightning.is_fitting(self) or self._saves_unasked()):
+                raise StateError(position.refusal)
+            if position.begun and not position.ended:
+                logger.warning("this checkpoint will not resume its epoch: %s", position.refusal)
+        return position.stored()
+
+    def _saves_unasked(self) -> bool:
+        return self._latest is not None and self._latest.terms.saves_unasked
+
+    def load_state_dict(self, state: dict[str, Any] | list[dict[str, Any]]) -> None:
+        """Have the next pass give the rest of that epoch, on this or another number of ranks.
+
+        `state` may also be a list, of every rank's. Raises `StateError` if it does not fit.
+        """
+        position = read_position(state)
+        self._open(self._pipe, position, is_loaded=True).close()
+        self._epoch, self._start, self._is_loaded = position.epoch, position, True
+        lightning.align_counters(self, position, self._known_length())
+
+    def _open(self, pipe: Pipeline[Any], start: Position | None, *, is_loaded: bool) -> Run[Any]:
+        if start is None:
+            try:
+                return pipe.iterate()
+            except PipelineError as error:
+                error.add_note("asyncpipe: a Loader numbers a pass with set_epoch(epoch) before it")
+                raise
+        rank, ranks = rank_and_count()
+        own = start.states[rank] if len(start.states) == ranks else None
+        if not start.begun or start.ended:
+            if is_loaded and isinstance(own, dict):
+                pipe.iterate(state=own).close()  # Restores the seeds that the saved run drew.
+            return pipe.iterate(epoch=start.epoch)
+        if start.refusal:
+            raise StateError(f"{start.refusal}. Resume from the end of an epoch instead")
+        states: list[Any] = distinct(start.states)
+        if isinstance(own, dict):
+            try:
+                return pipe.iterate(state=own)
+            except StateError:
+                if len(states) == 1:
+                    raise
+        elif None in start.states and not pipe._node.traits.shards:
+            raise StateError(
+                "this state has no position for this rank, since its Loader did not have "
+                "uneven='stop'. Give each rank its own state, or the list of every rank's"
+            )
+        return pipe.iterate(state=states)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The pass begins with the first `next`, so an `iter` that only probes changes nothing."""
+        if torch.utils.data.get_worker_info() is not None:
+            raise PipelineError(
+                "each DataLoader worker would deliver every sample of this Loader. Iterate the "
+                "Loader itself, and end its pipeline in prefetch(executor='process')"
+            )
+        accelerate.refuse_wrapping(self)
+        self._meet()
+        return self._deliver()
+
+    def _takes_steps_together(self) -> bool:
+        if rank_and_count()[1] == 1:
+            return False
+        if self._uneven is None:
+            raise ArgumentError(
+                "under torch.distributed, say what happens when one rank runs out first: "
+                "uneven='stop' for training, or uneven='keep' for validation"
+            )
+        return self._uneven == "stop" or self._prepared is not None
+
+    def _meet(self) -> None:
+        """Agree on a length, since trainers count steps by it. All ranks must call this."""
+        if not self._takes_steps_together():
+            self._exchange, self._lengths = None, []
+        elif self._exchange is None or not self._exchange.is_open:
+            self._lengths = []
+            length, self._exchange = self._known_length(), Exchange(self._group)
+            self._lengths = self._exchange.send(0, 0, -1 if length is None else length)().count
+
+    def _check_shard(self, ranks: int, rank: int, spelling: str) -> None:
+        if not self._sharded and self._group is None:
+            check_shard(self._pipe._node, ranks, rank, spelling)
+
+    def _deliver(self) -> Iterator[Any]:
+        terms = lightning.terms_for(self) or transformers.terms_for(self) or Terms()
+        if terms.needs_all and len(set(self._lengths)) > 1:
+            raise _drops_samples()
+        if terms.epoch is not None:
+            self._number(terms.epoch)
+        if self._prepared is None:
+            with closing(self._steps(terms)) as steps:
+                for step, _ in steps:
+                    yield step.element
+                    del step
+            return
+        # Loops that are written for Accelerate leave the epoch to the loader. They also expect a
+        # checkpoint that is taken after the loop to resume with the next epoch.
+        if self._start is None:
+            is_used = self._latest is not None and not self._latest.was_only_a_look
+            self._number(self._epoch + is_used)
+        with closing(self._steps(self._prepared.adapt(terms))) as steps:
+            yield from self._prepared.deliver(steps)
+        if self._start is None:
+            self._number(self._epoch + 1)
+
+    def _steps(self, terms: Terms) -> Generator[tuple[Step, bool], None, None]:
+        """One pass, which moves the Loader's position with each step."""
+        start, is_loaded = self._start, self._is_loaded
+        progress = Progress(start or Position(self._epoch), terms, self._known_length())
+        steps = self._own_steps(progress, start, is_loaded)
+        if self._exchange is not None:
+            on_uneven = partial(self._on_uneven, progress)
+            in_step = InStep(
+                self._exchange, lambda: progress.start.epoch, on_uneven, fills_in=terms.fills_in
+            )
+            steps = in_step.steps(steps)
+        with closing(steps):
+            for marked in marking_last(steps) if terms.marks_last else ((s, False) for s in steps):
+                progress.advance(*marked)
+                yield marked
+                del marked
+        progress.end()
+        if progress.steps < terms.skips:
+            raise StateError(
+                f"the Trainer skips {terms.skips} batches to resume, but the epoch has "
+                f"{progress.steps}. Give the Loader its true length=, or use "
+                "asyncpipe.trainers.Trainer, which saves the Loader's position"
+            )
+
+    def _own_steps(self, progress: Progress, start: Position | None, is_loaded: bool) -> Steps:
+        """A generator, so that the other ranks hear of a failure to start as of any other."""
+        pipe = self._pipe
+        if self._exchange is not None or progress.terms.marks_last or progress.terms.reads_ahead:
+            pipe = Pipeline(Held(pipe._node))
+        run = self._open(pipe, start, is_loaded=is_loaded)
+        self._epoch, self._start, self._is_loaded, self._latest = run.epoch, None, False, progress
+        progress.begin(run.epoch, partial(own_states, lazy_state(run)))
+        with run:
+            if not progress.start.ended:
+                yield from alone(run)
+
+    def _on_uneven(self, progress: Progress, rank: int, steps: int) -> None:
+        if progress.terms.needs_all:
+            raise _drops_samples()
+        is_endless = self._pipe._node.length == ENDLESS
+        if is_endless or not (progress.start.begun or steps):
+            what = "has an input with no data" if is_endless else "has no data at all"
+            raise PipelineError(
+                f"rank {rank} {what}, so no rank can train. If there are more ranks than files or "
+                "row groups, shard the samples instead, or write more files"
+            )
+        logger.warning(
+            "epoch %d stops on all ranks after %d steps, because rank %d has run out; "
+            "what the others have left is not delivered",
+            self._epoch, progress.start.steps + steps, rank,
+        )  # fmt: skip
+
+
+def _drops_samples() -> ArgumentError:
+    return ArgumentError(
+        "with uneven='stop', validation would leave out what some ranks have more than others: "
+        "pass Loader(..., uneven='keep')"
+    )
