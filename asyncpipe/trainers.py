@@ -124,12 +124,12 @@ class Trainer(transformers.Trainer):
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(dataloader, Loader):
+        prepared = dataloader._prepared if _is_loader(dataloader) else None
+        if prepared is None:
             return super().evaluation_loop(dataloader, *args, **kwargs)
         self.gather_function = self._gather
         output = super().evaluation_loop(dataloader, *args, **kwargs)
-        assert dataloader._prepared is not None
-        return output._replace(num_samples=dataloader._prepared.samples)
+        return output._replace(num_samples=prepared.samples)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         outputs = super().prediction_step(model, inputs, *args, **kwargs)

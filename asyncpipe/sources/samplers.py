@@ -12,6 +12,7 @@ from asyncpipe.core.context import Lineage
 from asyncpipe.core.errors import ArgumentError, StateError
 from asyncpipe.core.node import ENDLESS
 from asyncpipe.core.randomness import derive
+from asyncpipe.cuda.leaves import is_tensor
 
 COMPARED = 16  # So many of a pass's first elements stand for its order.
 _PARTS = ("sampler", "batch_sampler", "dataset")  # Of a DataLoader or a BatchSampler.
@@ -126,7 +127,7 @@ def _digest(value: Any, before: int) -> int:
         return before
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         value = value.flat[:: value.size // _MOST_HASHED + 1].tobytes()
-    elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    elif is_tensor(value):
         if value.is_sparse or value.is_nested or value.is_meta:
             return before
         return _digest(value.flatten()[:: value.numel() // _MOST_HASHED + 1].tolist(), before)

@@ -205,7 +205,8 @@ def _for_each_tensor(fn: Callable[[torch.Tensor], torch.Tensor], data: Any) -> A
 
 def _by_rank(accelerator: Any, tensor: torch.Tensor) -> list[torch.Tensor]:
     """Each rank's tensor. Their first dimensions may differ."""
-    gather, tensor = partial(type(accelerator).gather, accelerator), torch.atleast_1d(tensor)
+    gather = partial(type(accelerator).gather, accelerator)
+    tensor = tensor if tensor.ndim else tensor[None]
     sizes = gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
     padding = tensor.new_zeros(max(sizes) - len(tensor), *tensor.shape[1:])
     parts = gather(torch.cat([tensor, padding])).tensor_split(len(sizes))

@@ -1,22 +1,26 @@
 """One small message from every rank to every rank, in the background."""
 
+from __future__ import annotations
+
 import struct
+import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from asyncpipe.core import threads
+from asyncpipe.core.errors import PipelineError
+
 _HEADER = struct.Struct("=4q")  # The three numbers of a message, and the size of its text.
 _FIRST_CAPACITY = 1024
-_PARTING = timedelta(seconds=1)
-# Held weakly, so that destroy_process_group() joins the group's threads. One that is still letting
-# go of a tensor when the interpreter exits aborts the process.
+# Groups are held weakly, so that destroy_process_group() joins their threads. One that is still
+# letting go of a tensor when the interpreter exits aborts the process.
 _own_groups: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+_latest: weakref.WeakKeyDictionary[Any, Delivery] = weakref.WeakKeyDictionary()
 
 
 def rank_and_count() -> tuple[int, int]:
@@ -25,69 +29,98 @@ def rank_and_count() -> tuple[int, int]:
     return 0, 1
 
 
+class Message(NamedTuple):
+    status: int = 0
+    epoch: int = 0
+    number: int = 0
+    text: bytes = b""
+
+
 class Messages(NamedTuple):
     """What the ranks sent, in the order of `Exchange.ranks`."""
 
-    status: list[int]
-    epoch: list[int]
-    count: list[int]
+    statuses: list[int]
+    epochs: list[int]
+    numbers: list[int]
     text: Callable[[int], bytes]
-
-
-Receive = Callable[[], Messages]
 
 
 class Exchange:
     """Uses a CPU group of its own unless it is given one, so that it waits for no GPU."""
 
     def __init__(self, group: Any) -> None:
+        self._is_users = group is not None
         if group is None and dist.group.WORLD not in _own_groups:
             _own_groups[dist.group.WORLD] = weakref.ref(dist.new_group(backend="gloo"))
-        self._get_group = _own_groups[dist.group.WORLD] if group is None else lambda: group
-        self.ranks: list[int] = dist.get_process_group_ranks(self._get_group())
+        # It gives None once the process group has been destroyed.
+        self.get_group = _own_groups[dist.group.WORLD] if group is None else lambda: group
+        self.ranks: list[int] = dist.get_process_group_ranks(self.get_group())
         self.own = self.ranks.index(dist.get_rank())
-        self._capacity = _FIRST_CAPACITY
-        self._latest: Any = None
+        self._capacity = _FIRST_CAPACITY  # For a text. All ranks raise it at the same message.
 
-    @property
-    def is_open(self) -> bool:
-        """False once the process group has been destroyed."""
-        return self._get_group() is not None
+    def send(self, write: Callable[[], Message]) -> Delivery:
+        """Returns at once. A thread calls `write`, and exchanges the messages."""
+        group, delivery = self.get_group(), Delivery()
+        earlier, _latest[group] = _latest.get(group), delivery
 
-    def send(self, status: int, epoch: int, count: int, text: bytes = b"") -> Receive:
-        """Returns at once, with a function that waits for the messages of all ranks."""
-        capacity = self._capacity
-        message = _HEADER.pack(status, epoch, count, len(text)) + text[:capacity]
-        received = np.empty((len(self.ranks), _HEADER.size + capacity), np.uint8)
+        def work() -> None:
+            if earlier is not None:  # Every rank must make a group's collectives in one order.
+                earlier.wait()
+            delivery.settle(lambda: self._gather(write()))
+
+        if self._is_users:  # Its owner may make collectives in it too, on this thread.
+            work()
+        else:
+            threads.start(work)
+        return delivery
+
+    def _gather(self, message: Message) -> Messages:
+        if (group := self.get_group()) is None:
+            raise PipelineError("the process group was destroyed in the middle of a pass")
+        width = _HEADER.size + self._capacity
+        packed = _HEADER.pack(*message[:3], len(message.text)) + message.text
+        received = np.empty((len(self.ranks), width), np.uint8)
         # Gloo's thread may not write to a tensor that was made in inference mode.
         with torch.inference_mode(False):
-            own = torch.frombuffer(bytearray(message.ljust(received.shape[1])), dtype=torch.uint8)
-            rows = list(map(torch.from_numpy, received))
-            work = self._latest = dist.all_gather(rows, own, self._get_group(), async_op=True)
-
-        def receive() -> Messages:
-            work.wait()
-            statuses, epochs, counts, sizes = received[:, : _HEADER.size].view(np.int64).T.tolist()
-            if max(sizes) > capacity:  # Every rank sees that, and sends again.
-                self._capacity = max(self._capacity, 8 * (max(sizes) // 4))
-                return self.send(status, epoch, count, text)()
-            texts = received[:, _HEADER.size :]
-            return Messages(statuses, epochs, counts, lambda at: texts[at, : sizes[at]].tobytes())
-
-        return receive
-
-    def finish(self) -> None:
-        """Let the last message arrive, since gloo must not be at work when Python exits."""
-        if self._latest is not None:
-            with suppress(RuntimeError):  # Another rank has died, or has not come as far.
-                self._latest.wait(_PARTING)
-            self._latest = None
+            own = torch.frombuffer(bytearray(packed[:width].ljust(width)), dtype=torch.uint8)
+            dist.all_gather(list(map(torch.from_numpy, received)), own, group)
+        statuses, epochs, numbers, sizes = received[:, : _HEADER.size].view(np.int64).T.tolist()
+        if max(sizes) > self._capacity:  # Every rank sees that, and sends again.
+            self._capacity = 8 * (max(sizes) // 4)
+            return self._gather(message)
+        texts = received[:, _HEADER.size :]
+        return Messages(statuses, epochs, numbers, lambda at: texts[at, : sizes[at]].tobytes())
 
     def share(self, value: Any, sender: int) -> Any:
-        """The value of the rank at `sender` in `ranks`."""
-        box = [value]
+        """The value of the rank at `sender` in `ranks`. No message may be on its way."""
+        box, group = [value], self.get_group()
         with torch.inference_mode(False):
-            dist.broadcast_object_list(
-                box, self.ranks[sender], self._get_group(), torch.device("cpu")
-            )
+            dist.broadcast_object_list(box, self.ranks[sender], group, torch.device("cpu"))
         return box[0]
+
+
+class Delivery:
+    """The messages of one exchange. It is a future, at a fraction of the cost of `Future`."""
+
+    def __init__(self) -> None:
+        self._outcome: Messages | BaseException | None = None
+        self._unsettled = threading.Lock()
+        self._unsettled.acquire()
+
+    def settle(self, make: Callable[[], Messages]) -> None:
+        try:
+            self._outcome = make()
+        except BaseException as error:
+            self._outcome = error.with_traceback(None)  # Its frames would keep the group alive.
+        self._unsettled.release()
+
+    def wait(self, seconds: float = -1) -> None:
+        if self._outcome is None and self._unsettled.acquire(timeout=seconds):
+            self._unsettled.release()
+
+    def receive(self) -> Messages:
+        self.wait()
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        assert self._outcome is not None
+        return self._outcome

@@ -19,8 +19,8 @@ _SPELLING = "shard(trainer.world_size, trainer.global_rank), inside the *_datalo
 def _calling_loop(*classes: str) -> tuple[Any, list[Any]]:
     """The nearest of these loops among the callers, and its loaders."""
     caller = find_caller(_PACKAGES, *classes)
-    loop = caller and caller["self"]
-    combined = loop and loop._combined_loader
+    loop = caller["self"] if caller else None
+    combined = getattr(loop, "_combined_loader", None)
     return loop, [] if combined is None else combined.flattened
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
+from itertools import repeat
 from typing import Any, Literal, Self
 
 import torch
@@ -14,7 +15,7 @@ from asyncpipe.core.node import ENDLESS
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.run import Run
 from asyncpipe.torch import accelerate, lightning, transformers
-from asyncpipe.torch.exchange import Exchange, rank_and_count
+from asyncpipe.torch.exchange import Exchange, Message, rank_and_count
 from asyncpipe.torch.held import Held
 from asyncpipe.torch.position import Position, distinct, read_position
 from asyncpipe.torch.progress import Progress
@@ -233,10 +234,11 @@ class Loader(torch.utils.data.IterableDataset[Any]):
         """Agree on a length, since trainers count steps by it. All ranks must call this."""
         if not self._takes_steps_together():
             self._exchange, self._lengths = None, []
-        elif self._exchange is None or not self._exchange.is_open:
+        elif self._exchange is None or self._exchange.get_group() is None:
             self._lengths = []
             length, self._exchange = self._known_length(), Exchange(self._group)
-            self._lengths = self._exchange.send(0, 0, -1 if length is None else length)().count
+            message = Message(number=-1 if length is None else length)
+            self._lengths = self._exchange.send(lambda: message).receive().numbers
 
     def _check_shard(self, ranks: int, rank: int, spelling: str) -> None:
         if not self._sharded and self._group is None:
@@ -276,7 +278,7 @@ class Loader(torch.utils.data.IterableDataset[Any]):
             )
             steps = in_step.steps(steps)
         with closing(steps):
-            for marked in marking_last(steps) if terms.marks_last else ((s, False) for s in steps):
+            for marked in marking_last(steps) if terms.marks_last else zip(steps, repeat(False)):
                 progress.advance(*marked)
                 yield marked
                 del marked

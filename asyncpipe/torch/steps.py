@@ -10,16 +10,20 @@ from functools import partial
 from operator import length_hint
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from asyncpipe.core import tree
 from asyncpipe.core.errors import PipelineError, StateError
 from asyncpipe.cuda.leaves import as_tensors, map_arrays
 from asyncpipe.run import Run
-from asyncpipe.torch.exchange import Exchange, Messages, Receive, rank_and_count
+from asyncpipe.torch.exchange import Delivery, Exchange, Message, Messages, rank_and_count
 from asyncpipe.torch.position import RankState
 
 _FAILED, _ENDED, _READY = range(3)
+# How long a loop that is left waits for its last message. Gloo must not be at work at the exit.
+_PARTING_SECONDS = 10
+_SHAREABLE = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
 
 States = Callable[[], list[RankState]]
 
@@ -60,7 +64,14 @@ def _own_only(rank: int, count: int, state: Callable[[], dict[str, Any]]) -> lis
 
 
 def _convert(element: Any) -> Any:
-    if type(element) not in (tuple, dict) and isinstance(element, UserDict):
+    kind = type(element)  # The usual kinds come first, since this is a part of every step.
+    if kind is np.ndarray and element.dtype in _SHAREABLE and _is_plain(element):
+        return torch.from_numpy(element)
+    if kind is dict:
+        return {key: _convert(value) for key, value in element.items()}
+    if kind is tuple:
+        return tuple(map(_convert, element))
+    if isinstance(element, UserDict):
         batch = copy.copy(element)  # A tokenizer's output, which must keep its .to(device).
         batch.data = _convert(dict(element.data))
         return batch
@@ -70,10 +81,15 @@ def _convert(element: Any) -> Any:
     return as_tensors(element)
 
 
+def _is_plain(array: Any) -> bool:
+    # NumPy calls an array contiguous whatever its strides are on axes of length 0 or 1.
+    return bool(array.flags.carray and min(array.shape, default=2) > 1)
+
+
 def rows_in(element: Any) -> int:
     """How many samples a batch holds, going by its first tensor or list."""
     for _, leaf in tree.leaves(element):
-        if isinstance(leaf, list) or getattr(leaf, "ndim", 0):
+        if isinstance(leaf, list) or getattr(leaf, "ndim", 0) > 0:
             return len(leaf)
     return 1
 
@@ -97,7 +113,7 @@ class _Offer(NamedTuple):
 
     element: Any
     error: Exception | None
-    receive: Receive
+    delivery: Delivery
 
 
 class InStep:
@@ -125,42 +141,44 @@ class InStep:
         filler, taken = None, 0
         offer = self._offer(own)
         try:
-            while _READY in (messages := self._settle(offer)).status:
-                if _ENDED in messages.status and not self._fills_in:
-                    self._on_uneven(self._exchange.ranks[messages.status.index(_ENDED)], taken)
+            while _READY in (messages := self._settle(offer)).statuses:
+                if _ENDED in messages.statuses and not self._fills_in:
+                    self._on_uneven(self._exchange.ranks[messages.statuses.index(_ENDED)], taken)
                     return
-                if not taken and _ENDED in messages.status:  # A rank has no data at all.
-                    filler = self._exchange.share(offer.element, messages.status.index(_READY))
-                has_own = messages.status[self._exchange.own] == _READY
+                if not taken and _ENDED in messages.statuses:  # A rank has no data at all.
+                    filler = self._exchange.share(offer.element, messages.statuses.index(_READY))
+                has_own = messages.statuses[self._exchange.own] == _READY
                 element, taken = offer.element if has_own else filler, taken + 1
                 filler = element if self._fills_in else None
                 offer = self._offer(own)
-                yield Step(element, partial(self._states, messages), messages.count)
+                yield Step(element, partial(self._states, messages), messages.numbers)
                 del element
         finally:
             own.close()
-            self._exchange.finish()
+            offer.delivery.wait(_PARTING_SECONDS)
 
     def _offer(self, own: Iterator[Step]) -> _Offer:
         send = self._exchange.send
         try:
             step = next(own, None)
         except Exception as error:
-            return _Offer(None, error, send(_FAILED, 0, 0))
+            return _Offer(None, error, send(partial(Message, _FAILED)))
         if step is None:
-            return _Offer(None, None, send(_ENDED, self._get_epoch(), 0))
+            return _Offer(None, None, send(partial(Message, _ENDED, self._get_epoch())))
+        return _Offer(step.element, None, send(partial(self._write, self._get_epoch(), step)))
+
+    def _write(self, epoch: int, step: Step) -> Message:
         state = json.dumps(step.states()[self._rank]).encode()
-        receive = send(_READY, self._get_epoch(), rows_in(step.element), state)
-        return _Offer(step.element, None, receive)
+        return Message(_READY, epoch, rows_in(step.element), state)
 
     def _settle(self, offer: _Offer) -> Messages:
-        messages = offer.receive()
+        messages = offer.delivery.receive()
         if offer.error is not None:
             raise offer.error
-        if _FAILED in messages.status:
-            rank = self._exchange.ranks[messages.status.index(_FAILED)]
+        if _FAILED in messages.statuses:
+            rank = self._exchange.ranks[messages.statuses.index(_FAILED)]
             raise PipelineError(f"the pipeline of rank {rank} failed; its log has the error")
-        if (earliest := min(messages.epoch)) != (latest := max(messages.epoch)):
+        if (earliest := min(messages.epochs)) != (latest := max(messages.epochs)):
             raise PipelineError(
                 f"the ranks are in different epochs, {earliest} and {latest}: "
                 "call set_epoch with the same number on each"

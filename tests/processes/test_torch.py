@@ -39,6 +39,7 @@ def test_arrays_become_tensors_without_a_copy():
 def test_arrays_that_no_tensor_can_share_are_copied():
     numbers = np.arange(4)
     odd = [numbers[::-1], numbers.astype(">i4"), np.broadcast_to(numbers, (2, 4))]
+    odd += [numbers[None][::-1], np.zeros(1, "i1,i8")["f1"], np.zeros(1, "i8,i1")["f0"]]
     assert values(Loader(ap.from_iterable(odd))) == values(odd)
 
 

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def launcher():
     pytest.importorskip("torch")
     environment = os.environ | {
