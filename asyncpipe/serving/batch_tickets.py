@@ -2,6 +2,7 @@
 
 import contextvars
 import logging
+from asyncio import Future
 from operator import attrgetter
 from time import perf_counter
 from typing import Any
@@ -11,7 +12,7 @@ from asyncpipe.calls.tickets import Skipped
 from asyncpipe.core.errors import ElementError
 from asyncpipe.serving.backlog import Entry
 from asyncpipe.serving.line import Failed, Line
-from asyncpipe.serving.tickets import ServedTicket, Terms
+from asyncpipe.serving.tickets import Request, ServedTicket, Terms
 
 _ALWAYS_LOGGED = 10  # After so many failed batches, only every power of two is.
 _INPUTS_LOGGED = 4  # Of one batch.
@@ -28,6 +29,7 @@ class BatchTicket(ServedTicket):
         "_formed",
         "_line",
         "_part_of",
+        "_replies",
         "has_landed",
         "is_in_flight",
         "members",
@@ -40,13 +42,18 @@ class BatchTicket(ServedTicket):
         super().__init__(Terms(self.members[0].arrived, priority), contextvars.copy_context())
         self._line, self._entries, self._formed = line, entries, perf_counter()
         self._part_of = part_of
+        # The model's thread asks between two calls who has left, and these answer the quickest.
+        self._replies = [member.reply for member in self.members if type(member) is Request]
         self.is_in_flight, self.has_landed = True, False
         line.in_flight += 1
 
     @property
     def abandoned(self) -> bool:
         # Until work has gone into it, a batch is cheap to form again without those who left.
-        return (all if self.worked_on else any)(map(_is_abandoned, self.members))
+        left = (
+            map(Future.done, self._replies) if self._replies else map(_is_abandoned, self.members)
+        )
+        return all(left) if self.worked_on else any(left)
 
     def __len__(self) -> int:
         return len(self.members)
@@ -113,7 +120,7 @@ class BatchTicket(ServedTicket):
             self._line.make_way()
 
     def land(self) -> None:
-        self.has_landed, self._entries = True, []
+        self.has_landed, self._entries, self._replies = True, [], []
         self.give_way()
 
 

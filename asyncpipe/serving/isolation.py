@@ -9,6 +9,7 @@ from asyncpipe.core import tree
 from asyncpipe.core.errors import ElementError
 from asyncpipe.cuda.leaves import is_tensor
 from asyncpipe.elements import snapshots
+from asyncpipe.elements.reuse import Guard
 from asyncpipe.serving.streams import End
 
 _INT64_END = 1 << 63
@@ -87,6 +88,17 @@ def _form(value: Any, pads: bool) -> object:
         size = getattr(value, "size", None) if hasattr(kind, "getbands") else None  # From Pillow.
         return kind, getattr(value, "dtype", None), len(shape) if pads else (shape, size)
     return kind, tuple((key, _form(part, pads)) for key, part in parts.items())
+
+
+def protected(guard: Guard, box: list[Any], argument: Any = None) -> Any:
+    """The result in the box, with copies of the parts that its maker can still change."""
+    if is_numbers(box[0]) and not snapshots.is_borrowed(box):
+        return box[0]
+    with_own_arrays, original = guard.after_call(box, argument), box[0]
+    guard.settle(box, "copy")
+    if box[0] is original:
+        return with_own_arrays
+    return box[0] if with_own_arrays is original else snapshots.snapshot(with_own_arrays, {})
 
 
 def own_rows(column: Any) -> list[Any]:

@@ -22,8 +22,8 @@ from asyncpipe.core.scope import Signal, cancellable
 from asyncpipe.core.stopping import Stop
 from asyncpipe.core.threads import raisable
 from asyncpipe.elements.reuse import Guard
-from asyncpipe.elements.snapshots import snapshot
 from asyncpipe.lanes.opening import is_in_memory, not_a_lane
+from asyncpipe.serving.isolation import protected
 from asyncpipe.serving.tickets import ServedTicket
 
 _BLOCKED_AFTER_SECONDS = 0.1
@@ -55,7 +55,7 @@ class LaneReader:
         def call() -> Any:
             ticket.started = ticket.started or perf_counter()
             box = [self._fn(item)]
-            return list(_protected(Guard(strict=True), box)) if is_in_memory(box[0]) else box[0]
+            return list(protected(Guard(strict=True), box)) if is_in_memory(box[0]) else box[0]
 
         if self._is_async:
             lane = call()
@@ -87,7 +87,7 @@ class LaneReader:
                     box = [await self._on_loop(anext(iterator), around)]
                 except StopAsyncIteration:
                     return
-                yield Output(_protected(guard, box), contextvars.copy_context())
+                yield Output(protected(guard, box), contextvars.copy_context())
         finally:
             if hasattr(iterator, "aclose"):
                 await awaited_inside(around, iterator.aclose())
@@ -102,7 +102,7 @@ class LaneReader:
                 box = [next(lane)]
             except StopIteration:
                 return None
-            return Output(_protected(guard, box), contextvars.copy_context())
+            return Output(protected(guard, box), contextvars.copy_context())
 
         try:
             while (output := await self._on_thread(step, around, variables)) is not None:
@@ -160,15 +160,6 @@ class LaneReader:
 async def _from_memory(values: list[Any], variables: contextvars.Context) -> Outputs:
     for value in values:
         yield Output(value, variables.copy())
-
-
-def _protected(guard: Guard, box: list[Any]) -> Any:
-    """What is in the box, with copies of the parts that its maker can still change."""
-    with_own_arrays, original = guard.after_call(box, None), box[0]
-    guard.settle(box, "copy")
-    if box[0] is original:
-        return with_own_arrays
-    return box[0] if with_own_arrays is original else snapshot(with_own_arrays, {})
 
 
 def _around_lanes(context: Context, device: Any) -> Around:

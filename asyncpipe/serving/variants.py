@@ -8,6 +8,7 @@ from asyncpipe.core.errors import ArgumentError
 from asyncpipe.core.node import Node
 from asyncpipe.serving.backlog import Backlog
 from asyncpipe.serving.batching import ServedBatch
+from asyncpipe.serving.direct_map import DirectMap, is_direct
 from asyncpipe.serving.flat_map import ServedFlatMap
 from asyncpipe.serving.requests import Requests, ServedRequests
 from asyncpipe.serving.skipping import Skipping
@@ -15,6 +16,7 @@ from asyncpipe.serving.unbatch import ServedUnbatch
 from asyncpipe.serving.waiting import Waiting
 from asyncpipe.stages.batch import Batch
 from asyncpipe.stages.flat_map import FlatMap
+from asyncpipe.stages.map import Map
 from asyncpipe.stages.prefetch import Prefetch
 from asyncpipe.stages.unbatch import Unbatch
 
@@ -68,18 +70,17 @@ def for_service(node: Node) -> Node:
         return ServedFlatMap(node)
     if isinstance(node, Prefetch):
         return node.source  # Requests that waited here could no longer join a batch.
-    if isinstance(node, Calling) and _gives_requests_at_once(node.source):
+    if type(node) is Map and _gives_batches(node.source) and is_direct(node):
+        return DirectMap(node)
+    has_backlog = node.inputs and isinstance(node.source, ServedRequests | ServedFlatMap)
+    if isinstance(node, Calling) and not (has_backlog or _gives_batches(node.source)):
         node.inputs = (Waiting(node.source),)
     return ServedUnbatch(node.source) if isinstance(node, Unbatch) else node
 
 
-def _gives_requests_at_once(node: Node) -> bool:
-    """Whether its elements are no batches, and come from no backlog."""
-    stages = list(node.walk())
-    batches = sum(
-        isinstance(each, ServedBatch) - isinstance(each, ServedUnbatch) for each in stages
-    )
-    return not (batches or isinstance(node, ServedRequests | ServedFlatMap))
+def _gives_batches(node: Node) -> bool:
+    kinds = Counter(map(type, node.walk()))
+    return kinds[ServedBatch] > kinds[ServedUnbatch]
 
 
 def connect(root: Node) -> None:

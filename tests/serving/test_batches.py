@@ -139,3 +139,59 @@ async def test_the_output_of_a_transformers_model():
         torch.testing.assert_close(row.pooler_output, alone.pooler_output[0])
         torch.testing.assert_close(row.hidden_states, [state[0] for state in alone.hidden_states])
     assert served[0].last_hidden_state.grad_fn is None
+
+
+@pytest.mark.parametrize("options", [{}, {"executor": "thread", "concurrency": 1}])
+@pytest.mark.parametrize("wrap", [lambda out: out, lambda out: out[:], lambda out: {"y": out}])
+async def test_a_model_may_reuse_its_output_buffer(wrap, options):
+    out = np.zeros((2, 3))
+
+    def model(batch):
+        out[:] = batch[:, None]
+        return wrap(out)
+
+    async with ap.requests().batch(2).map(model, **options).unbatch().serve() as service:
+        results = await outcomes(service, range(40))
+    assert plain(results) == [plain(wrap(np.full(3, x))) for x in range(40)]
+
+
+async def test_a_model_may_reuse_a_list_beside_an_array():
+    out, names = np.zeros(2), [None, None]
+
+    def model(batch):
+        out[:], names[:] = batch, map(str, batch)
+        return {"y": out, "name": names}
+
+    async with ap.requests().batch(2).map(model).unbatch().serve() as service:
+        assert await outcomes(service, range(40)) == [{"y": x, "name": str(x)} for x in range(40)]
+
+
+async def test_a_model_that_turns_out_to_be_async_is_awaited_and_cancelled_for_those_who_left():
+    model = Model()
+    async with ap.requests().batch(4).map(lambda b: model(b)).unbatch().serve() as service:
+        good, bad = await outcomes(service, [1, -1])
+        assert (good, type(bad)) == (2, ValueError)
+        model.go.clear()
+        stuck = asyncio.create_task(service(7))
+        await until(lambda: [7] in model.batches)
+        model.go = asyncio.Event()
+        model.go.set()
+        stuck.cancel()
+        assert await service(3, timeout=20) == 6
+
+
+async def test_a_batch_that_waits_for_a_thread_is_formed_again_without_those_who_left():
+    go, batches = threading.Event(), []
+
+    def model(batch):
+        batches.append(batch.tolist())
+        go.wait()
+        return batch
+
+    async with ap.requests().batch(2).map(model).unbatch().serve() as service:
+        calls = [asyncio.create_task(service(x)) for x in range(4)]
+        await until(lambda: batches and service.stats().batch_sizes == {2: 2})
+        calls.pop(2).cancel()
+        go.set()
+        assert await asyncio.gather(*calls) == [0, 1, 3]
+    assert batches == [[0, 1], [3]]
