@@ -21,7 +21,7 @@ from asyncpipe.core.engine import Engine
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError, Overloaded, PipelineError
 from asyncpipe.core.modes import Modes
 from asyncpipe.core.node import Node
-from asyncpipe.core.scope import Signal
+from asyncpipe.core.scope import Signal, running_loop
 from asyncpipe.core.tree import table_problem
 from asyncpipe.plan import checkpoints
 from asyncpipe.plan.planner import plan, plan_service
@@ -100,13 +100,15 @@ class Service(Generic[T]):
             await self._stop()
 
     def _start(self, modes: Modes | None) -> None:
+        loop = running_loop()
         if self._replies is not None:
             raise PipelineError("this service is running already")
         [start], root = checkpoints.begin(self._node, None, None), plan_service(self._node)
         engine = Engine(root, None, start.lineage, plan)
         engine.shared.seeds, engine.shared.modes = start.seeds, modes
         self._backlogs, self._is_ranked = backlogs_of(root, self._tally.batch_sizes), False
-        self._loop, self._pid, self._idle = asyncio.get_running_loop(), os.getpid(), Signal()
+        self._loop, self._pid, self._idle = loop, os.getpid(), Signal()
+        self._loop_thread = threading.get_ident()
         self._answered: asyncio.Future[Any] = self._loop.create_future()
         self._answered.set_result(None)
         engine.start(self._loop)
@@ -261,7 +263,7 @@ class Service(Generic[T]):
                 "the service was started before a fork, and its threads did not come along: "
                 "start it in each worker process"
             )
-        if asyncio._get_running_loop() is self._loop:
+        if threading.get_ident() == self._loop_thread:
             raise PipelineError(
                 "call() would block the loop that has to answer it: use `await service(x)`"
             )
@@ -288,7 +290,7 @@ class Service(Generic[T]):
 
     def _check_admission(self, count: int, priority: float) -> None:
         self._check_running()
-        if asyncio.get_running_loop() is not self._loop:
+        if running_loop() is not self._loop:
             raise PipelineError(
                 "the service runs on another event loop: start it in the server's lifespan, "
                 "or use service.call(x) from a thread"

@@ -115,6 +115,8 @@ def is_numbers(value: Any) -> bool:
 
 
 def _detached(row: Any) -> Any:
+    if type(row) is list and _IMMUTABLE.issuperset(map(type, row)):
+        return row
     views = filter(_is_view, snapshots.parts_of(row))
     copies = {id(view): view.detach().clone() if is_tensor(view) else view.copy() for view in views}
     return snapshots.with_copies(row, copies) if copies else row

@@ -10,6 +10,7 @@ from asyncpipe.serving.backlog import Backlog
 from asyncpipe.serving.batching import ServedBatch
 from asyncpipe.serving.direct_map import DirectMap, is_direct
 from asyncpipe.serving.flat_map import ServedFlatMap
+from asyncpipe.serving.list_map import ListMap
 from asyncpipe.serving.requests import Requests, ServedRequests
 from asyncpipe.serving.skipping import Skipping
 from asyncpipe.serving.unbatch import ServedUnbatch
@@ -75,6 +76,8 @@ def for_service(node: Node) -> Node:
     has_backlog = node.inputs and isinstance(node.source, ServedRequests | ServedFlatMap)
     if isinstance(node, Calling) and not (has_backlog or _gives_batches(node.source)):
         node.inputs = (Waiting(node.source),)
+    if type(node) is Map and node.calls.batch_size:
+        return ListMap(node)
     return ServedUnbatch(node.source) if isinstance(node, Unbatch) else node
 
 

@@ -165,3 +165,8 @@ async def test_a_thread_calls_a_service_of_the_servers_loop_but_that_loop_may_no
         assert await asyncio.to_thread(service.call, 2) == 4
         with pytest.raises(ap.PipelineError, match="await service"):
             service.call(2)
+
+
+def test_another_event_loop_library_is_told_that_asyncio_is_needed():
+    with pytest.raises(ap.PipelineError, match="needs asyncio"):
+        Model().service().__aenter__().send(None)

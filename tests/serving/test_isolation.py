@@ -110,3 +110,12 @@ async def test_a_result_holds_no_other_callers_row(library, wrap):
         assert plain(np.asarray(row)) == [1, 2]
         assert getattr(row, "base", None) is None
         assert b"ww\0\0\0\0\0\0" not in pickle.dumps(row)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+async def test_a_result_of_a_call_on_a_list_holds_no_other_callers_row(library):
+    convert = pytest.importorskip(library).asarray
+    async with ap.requests().map(convert, batch_size=8).serve() as service:
+        for row in await service.many([[1, 2]] * 20 + [[0x7777, 0x7777]] * 20):
+            assert getattr(row, "base", None) is None
+            assert library == "numpy" or row.untyped_storage().nbytes() == 16
