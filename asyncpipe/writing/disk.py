@@ -1,15 +1,18 @@
 """An output folder on this machine."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO
+from typing import IO, Any
 
 from asyncpipe.core import atomic
 from asyncpipe.core.errors import StorageError
 from asyncpipe.storage.local import path_of
 from asyncpipe.storage.reply import Forbidden
 from asyncpipe.writing.destination import Listing
+
+_WRITEBACK_BYTES = 4 << 20
 
 
 @contextmanager
@@ -24,6 +27,23 @@ def writing_to(place: str) -> Iterator[None]:
         ours = kind(f"cannot write to {place}: {error.strerror or error}")
         ours.errno = error.errno
         raise ours from None
+
+
+class _EagerFile(io.FileIO):
+    """Has the system start on its content early, so that little is left for the final sync."""
+
+    _started = 0
+
+    def write(self, data: Any, /) -> int:
+        written = super().write(data)
+        if (
+            hasattr(os, "posix_fadvise")
+            and (size := self.tell() - self._started) > _WRITEBACK_BYTES
+        ):
+            with suppress(OSError):
+                os.posix_fadvise(self.fileno(), self._started, size, os.POSIX_FADV_DONTNEED)
+            self._started += size
+        return written
 
 
 class Disk:
@@ -60,7 +80,7 @@ class Disk:
 
     def draft(self, name: str) -> IO[bytes]:
         with writing_to(self.location):
-            return open(self._path(name), "xb")
+            return io.BufferedWriter(_EagerFile(self._path(name), "xb"))
 
     def stage(self, name: str, draft: IO[bytes]) -> None:
         with writing_to(self.location):

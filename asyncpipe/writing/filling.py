@@ -102,4 +102,4 @@ class Filler:
         """Give up the open part, once a call that was abandoned on its thread has returned."""
         self._is_closed = True
         with self._lock:
-            self._encoder.abandon()
+            self._encoder.close()

@@ -9,12 +9,16 @@ from itertools import count
 
 import pytest
 
+import asyncpipe as ap
+from asyncpipe.writing import disk
+from asyncpipe.writing.encoders import parquet, row_groups
 from tests.writing.support import (
     FORMATS,
     assert_only_final_parts,
     contents,
     lines,
     output,
+    pipeline,
     write_job,
 )
 from tests.writing.victim import FAILED, FINISHED
@@ -150,3 +154,17 @@ def test_the_programs_handlers_are_put_back(tmp_path):
     before = list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM)))
     write_job(tmp_path, "jsonl")
     assert list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM))) == before
+
+
+def test_a_disk_that_fills_behind_the_parquet_encoder(tmp_path, monkeypatch):
+    """Row groups are written on a thread of their own, from which the error has to come back."""
+
+    def write(self, data):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(parquet, "GROUP_BYTES", 500)
+    monkeypatch.setattr(row_groups, "_BUFFER_BYTES", 100)
+    monkeypatch.setattr(disk._EagerFile, "write", write)
+    with pytest.raises(ap.StorageError, match="No space left") as raised:
+        pipeline("parquet", 3000).write(tmp_path, "parquet")
+    assert raised.value.errno == errno.ENOSPC and contents(tmp_path) == {}

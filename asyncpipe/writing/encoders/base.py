@@ -57,8 +57,8 @@ class Encoder:
         """Gives the part's index, unless the format describes itself."""
         raise NotImplementedError
 
-    def abandon(self) -> None:
-        """The open part, if there is one, will not be needed."""
+    def close(self) -> None:
+        """Nothing more will be written, and any open part is given up."""
 
 
 class StreamEncoder(Encoder):

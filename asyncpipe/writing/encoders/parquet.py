@@ -6,13 +6,11 @@ column is an error: programs that take a folder's schema from one file would sil
 
 import base64
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from asyncpipe.core import blocks
 from asyncpipe.core.blocks import Block
@@ -20,12 +18,12 @@ from asyncpipe.core.errors import ElementError
 from asyncpipe.writing.encoders.arrow_types import column_name, columns_of, fit, sizes_of, wider
 from asyncpipe.writing.encoders.arrow_values import to_arrow
 from asyncpipe.writing.encoders.base import Encoder, Piece, not_a_dict
+from asyncpipe.writing.encoders.row_groups import RowGroups
 
 GROUP_BYTES = 16 << 20
 _GROUP_ROWS = 1 << 20
 _MOST_WIDENINGS = 1000
 _MOST_PIECES = 256
-_SAMPLE = 2048
 _EXAMPLE = "{'id': 7, 'text': 'a row'}"
 _SECONDS_A_COLUMN = 0.0002
 
@@ -41,7 +39,8 @@ class Parquet(Encoder):
         self._type: Any = pa.null()  # Of a row, as a struct.
         self._is_settled = False  # A row group has been written.
         self._widenings = 0
-        self._writer: Any = None
+        self._groups = RowGroups(compression)
+        self._has_groups = False  # The open part has.
         self._group: list[Any] = []
         self._joined = 0  # How many arrays of the group are themselves joined from small ones.
         self._group_rows = self._group_bytes = 0
@@ -73,7 +72,7 @@ class Parquet(Encoder):
             self._check_widening(kind)
         rows = fit(rows, kind)
         ends = np.broadcast_to(sizes_of(rows), len(rows)).cumsum()
-        return Piece(rows, ends, needs_new_part=widens and self._writer is not None)
+        return Piece(rows, ends, needs_new_part=widens and self._has_groups)
 
     def _check_widening(self, kind: Any) -> None:
         old, new = columns_of(self._type), columns_of(kind)
@@ -93,12 +92,12 @@ class Parquet(Encoder):
                 "the rows keep bringing new keys, and each is a column. Turn a dict whose keys "
                 "are data into a list of {'key': ..., 'value': ...}"
             )
-        if self._writer is None:
+        if not self._has_groups:
             for rows in self._group:
                 fit(rows, kind)
 
     def begin(self, file: IO[bytes]) -> None:
-        self._file = file
+        self._groups.begin(file)
 
     def write(self, piece: Piece, count: int) -> None:
         rows, ends = piece.data, piece.ends
@@ -138,42 +137,15 @@ class Parquet(Encoder):
         self._adopt(kind)
 
     def _write_group(self) -> None:
-        # As one array, since pyarrow ends its pages by where the pieces do.
-        batch = pa.RecordBatch.from_struct_array(pa.concat_arrays(self._group))
+        self._groups.write(self._group)
         self._group, self._joined, self._group_rows, self._group_bytes = [], 0, 0, 0
-        if self._writer is None:
-            self._writer = pq.ParquetWriter(
-                self._file,
-                batch.schema,
-                compression=self.compression,
-                use_dictionary=list(_repetitive(batch.to_struct_array(), ())),
-            )
-        self._writer.write_batch(batch, row_group_size=len(batch))
-        self._is_settled = True
+        self._is_settled = self._has_groups = True
 
     def end(self) -> None:
         if self._group:
             self._write_group()
-        self._writer.close()
-        self._writer = None
+        self._groups.end()
+        self._has_groups = False
 
-    def abandon(self) -> None:
-        if self._writer is not None:  # Or it would write its footer whenever it is collected.
-            with suppress(OSError, pa.ArrowException):
-                self._writer.close()
-            self._writer.is_open = False
-
-
-def _repetitive(array: Any, path: tuple[str, ...]) -> Iterator[str]:
-    """The columns that are worth a dictionary. pyarrow would build one for each, which is slow."""
-    if pa.types.is_struct(array.type):
-        for field, column in zip(array.type, array.flatten(), strict=True):
-            yield from _repetitive(column, (*path, field.name))
-    elif pa.types.is_list(array.type):
-        yield from _repetitive(array.flatten(), (*path, "list", "element"))
-    elif array.null_count < len(array) and array.type != pa.float16():
-        sample = array[:_SAMPLE].drop_null()
-        repeats = len(sample) - len(sample.unique())
-        # n draws from k values have about n * n / 2k repeats. So: does each value come twice?
-        if len(sample) ** 2 <= repeats * len(array):
-            yield ".".join(path)
+    def close(self) -> None:
+        self._groups.close()
