@@ -82,6 +82,11 @@ class Run(Generic[T]):
         while True:
             for item in self._items:
                 return item
+            if (ready := self._engine.poll()) is not None:
+                if isinstance(ready, list):
+                    return ready[0]  # type: ignore[no-any-return]
+                self._load(ready)
+                continue
             try:
                 await self._engine.until_ready()
             except BaseException:
@@ -106,9 +111,12 @@ class Run(Generic[T]):
 
     async def _collect(self) -> list[T]:
         items: list[T] = []
-        while (chunk := await self._engine.pull()) is not None:
-            self._load(chunk)
-            items += self._items
+        while (chunk := self._engine.poll() or await self._engine.pull()) is not None:
+            if isinstance(chunk, list):
+                items += chunk
+            else:
+                self._load(chunk)
+                items += self._items
         return items
 
     def state_dict(self) -> dict[str, Any]:

@@ -71,6 +71,17 @@ def of_own_limit(least):
     return judge
 
 
+def of_ours(name, least):
+    """The contender of that name, which is set aside, against each of ours."""
+
+    def judge(results):
+        for aside in _measured(results, "aside"):
+            for ours in _measured(results, "ours") if aside.name == name else ():
+                yield _ratio(aside, ours, least)
+
+    return judge
+
+
 def shares_of_limit(results):
     """Shows what share of the limit every other contender reaches."""
     for limit in _measured(results, "limit"):

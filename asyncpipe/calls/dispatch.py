@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from asyncpipe.calls.around import Around, awaited_inside
 from asyncpipe.calls.attempts import call_on
 from asyncpipe.calls.job import PATIENCE, Failure, Job, Wave, has_coroutine
-from asyncpipe.calls.runners import Runner
+from asyncpipe.calls.runners import LoopRunner, Runner, TaskRunner
 from asyncpipe.core import machine
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import Dropped
@@ -128,6 +128,12 @@ class Dispatcher:
         return not self._waiting and len(self._running) < self._runner.limit
 
     @property
+    def direct(self) -> Callable[[Any], Any] | None:
+        """The function, if it runs on the loop, where any task could make one call of it."""
+        on_loop = type(self._runner) is LoopRunner and self.around is nullcontext
+        return self._fn if on_loop or type(self._runner) is TaskRunner else None
+
+    @property
     def held(self) -> int:
         return self._waiting_count + self._running_count + self._done_count
 
@@ -165,6 +171,11 @@ class Dispatcher:
             heapq.heappush(self._waiting, (start, items.copy()))
         self._waiting_count += len(items)
         self.dispatch()
+
+    def submit_alone(self, start: int, items: list[Any]) -> None:
+        """While it holds nothing: the inputs before `start` may have been dealt with elsewhere."""
+        self._next = None
+        self.submit(start, items)
 
     async def call(self, item: Any) -> Any:
         """One more call, outside the order, on the same workers. Raises what it raised."""

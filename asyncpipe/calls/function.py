@@ -18,6 +18,7 @@ class Function(NamedTuple):
     is_guarded: bool = True  # Unless it is ours or a filter, it may reuse what it gives.
     is_cheap: bool = False  # Making it again costs little, so stop() need not prevent it.
     held: bool = True  # A result may be in use when a later stage asks for the next.
+    is_stage: bool = False  # The stage does nothing else, before or after.
     bare: bool = False  # The state is upstream's alone.
     runner: Callable[[], Runner] | None = None  # In place of the one that the options ask for.
     device: Any = None  # Where the elements are.

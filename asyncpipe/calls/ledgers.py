@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from asyncpipe.core.chunk import After, State, spaced
+from asyncpipe.core.chunk import After, Chunk, State, spaced
 from asyncpipe.core.context import Context, Input
 from asyncpipe.core.history import without_note
 from asyncpipe.core.node import Node
@@ -60,7 +60,17 @@ class InOrder:
         self._hashing = context.lineage.replayed
         self.place = context.lineage.split.places(self.done) if context.lineage.split else None
         self._trail = Trail()
-        self.spans = spans(source(context, saved.upstream), saved.done, saved.upstream)
+        self.chunks = source(context, saved.upstream)
+        self.spans = spans(self.chunks, saved.done, saved.upstream)
+
+    def span_of(self, chunk: Chunk) -> Span:
+        """For a reader of `chunks` that has delivered all the earlier ones."""
+        at = partial(spaced, chunk.after, -1 - self.done, 1)
+        return Span(chunk.items, chunk.tickets, self.done, self.done + len(chunk.items), at)
+
+    def after_one(self, after: After) -> After:
+        """What `deliver` would have given for the last of those, if it had one element."""
+        return after if self._bare else partial(_one_in_order, self.done, after, self._hash)
 
     def admit(self, span: Span) -> Runs:
         self._trail.add(span)
@@ -80,6 +90,10 @@ class InOrder:
 def _in_the_whole(place: Places, after: After, index: int) -> State:
     state = after(index)
     return state._replace(done=place(state.done - 1) + 1)
+
+
+def _one_in_order(done: int, after: After, dropped: int, index: int) -> State:
+    return _InOrderState(done, after(0), dropped)
 
 
 def _in_order(

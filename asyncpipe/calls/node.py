@@ -102,6 +102,7 @@ class Calling(Node):
             "is_async": self.is_async,
             "device": self.source.traits.device,
             "held": self.needs.held,
+            "is_stage": self.only_calls,
         }
         function = Function(fn, batch_size=batch_size, fusion=self.fusion, **usual | how)
         return call_each(context, self.source.open_ahead, state, function, self.calls)

@@ -172,19 +172,24 @@ async def _supervise(
     if context.lineage.replayed and node.traits.unordered:
         refusal = partial(refused, cannot_replay("a later stage", node.traits.unordered))
     meter.open += 1
-    pieces: Iterator[Chunk] = iter(())  # Of a chunk of columns, for a stage that needs rows.
+    pieces: Iterator[Chunk] | None = None  # Of a chunk of columns, for a stage that needs rows.
+    needs_rows = not node.needs.columns
     try:
         stream = scope.streams[node] = node.resume(context, state)
         while True:
             meter.pull_clock -= perf_counter()
             meter.pulls_open += 1
             try:
-                if (chunk := next(pieces, None)) is None:
-                    chunk = await anext(stream, None)
+                if pieces is None or (chunk := next(pieces, None)) is None:
+                    chunk = await stream.__anext__()
                 elif not status.may_be_live:
                     context.stop.check()
-                if chunk and isinstance(chunk.items, Columnar) and not node.needs.columns:
+                items = chunk.items
+                if type(items) is not list and needs_rows and isinstance(items, Columnar):
                     chunk = next(pieces := in_rows(chunk))
+                    items = chunk.items
+            except StopAsyncIteration:
+                chunk = None
             finally:
                 now = perf_counter()
                 meter.pull_clock += now
@@ -193,11 +198,11 @@ async def _supervise(
                 await shared.share_loop()
             if chunk is None:
                 break
-            meter.elements += len(chunk.items)
+            meter.elements += len(items)
             if status.draining or refusal:
                 chunk = chunk._replace(after=refusal or cut_short(node.kind))
             yield chunk
-            del chunk  # A large batch should not live on while the next one is made.
+            del chunk, items  # A large batch should not live on while the next one is made.
         if status.draining:
             raise Stopped
     except Stopped:

@@ -1,6 +1,7 @@
 """Drives the root of a pipeline in a task of its own, and hands its chunks to the consumer.
 
-The consumer never runs a stage, so cancelling or interrupting it cannot tear one.
+The consumer never runs a stage, so cancelling or interrupting it cannot tear one. Where
+nothing is read ahead, it steps that task itself, and so need not wait for the loop to do it.
 """
 
 import asyncio
@@ -11,7 +12,9 @@ import os
 import queue
 import threading
 from collections.abc import Awaitable, Callable
+from threading import get_ident
 from time import perf_counter
+from typing import Any
 
 from asyncpipe.core import memory, threads
 from asyncpipe.core.chunk import Chunk, State, Stream
@@ -22,6 +25,7 @@ from asyncpipe.core.meter import Meter
 from asyncpipe.core.modes import Modes
 from asyncpipe.core.node import Node
 from asyncpipe.core.pace import in_small_steps
+from asyncpipe.core.relay import PAUSE, Relay
 from asyncpipe.core.scope import Signal, end, is_our_cancel, running_loop
 from asyncpipe.core.stopping import Stop, Stopped
 
@@ -43,6 +47,7 @@ class _Bridge:
         self.forget()
 
     def forget(self) -> None:
+        self.pid = os.getpid()
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self.thread: threading.Thread | None = None
@@ -97,7 +102,8 @@ class Engine:
         self.shared = Shared(memory_limit or memory.default_limit(), plan)
         self.meter = Meter("consumer", "consumer")  # Its pull clock is the consumer's waiting.
         self.context = Context(self.shared, lineage, self.meter, Stop())
-        self.context.status.on_demand = node.traits.on_demand or node.bounded
+        self._status = self.context.status
+        self._status.on_demand = node.traits.on_demand or node.bounded
         self.stopped = False  # It ended because of `stop()`.
         self.started_at = self.ended_at = 0.0
         self.blocking = False
@@ -106,14 +112,14 @@ class Engine:
         self.find_state: Callable[[Context], Awaitable[State]] | None = None  # If it is not known.
         self._pid = os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._relay: Relay | None = None
         self._consumer = 0
+        self._stepper: int | None = None  # The thread on which the consumer may step the task.
         self._ready: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()
         self._error: BaseException | None = None
         # Counts that only the consumer writes: a flag that both threads wrote could be set late.
         self._received = self._wanted = 0
         self._cancelled = False
-        self._demand = Signal()
         self._supply = Signal()
         self._closed = threading.Event()
 
@@ -124,17 +130,45 @@ class Engine:
 
     async def until_ready(self) -> None:
         self._enter(running_loop())
+        if self._status.on_demand and not self._cancelled:
+            self._stepper = get_ident()
         try:
             while self._ready.empty():
                 self._wanted = self._received + 1
-                self._demand.wake()
+                self._wake()
                 await self._supply.wait()
         finally:
             self._leave()
 
     def take(self) -> Chunk | None:
-        self._demand.wake()
+        if not self._status.on_demand:
+            self._wake()
         return self._receive(self._ready.get())
+
+    def poll(self) -> Chunk | list[Any] | None:
+        """For `async for` on demand: the next chunk, if the stages can make it without waiting.
+
+        From a `Shortcut`, it is a list of one element that has no position.
+        """
+        relay, ready = self._relay, self._ready
+        # Asking asyncio for the running loop would cost a system call.
+        if relay is None or get_ident() != self._stepper or self._pid != _bridge.pid:
+            return None
+        if not ready.empty():
+            return None
+        self._wanted = self._received + 1
+        began = perf_counter()
+        # Only a pull gives the loop its turn.
+        box = relay.step(self._status.shortcut if began < self.shared.slice_ends else None, began)
+        self.meter.pull_clock += perf_counter() - began
+        if box is not None or ready.empty() or self._cancelled:
+            return box
+        self._received += 1
+        return ready.get()
+
+    def _wake(self) -> None:
+        if self._relay is not None:
+            self._relay.wake()
 
     def pull_blocking(self) -> Chunk | None:
         if threading.current_thread() is _bridge.thread:
@@ -148,14 +182,14 @@ class Engine:
         try:
             self._wanted = self._received + 1
             if self._ready.empty():
-                threads.notify(loop, self._demand.wake)
+                threads.notify(loop, self._wake)
             chunk = self._ready.get()
         finally:
             self._leave()
         if chunk is not None:
             self.gil.steps_begin(len(chunk.items))
-            if not self.context.status.on_demand:
-                threads.notify(loop, self._demand.wake)
+            if not self._status.on_demand:
+                threads.notify(loop, self._wake)
         return self._receive(chunk)
 
     def _enter(self, loop: asyncio.AbstractEventLoop, *, blocking: bool = False) -> None:
@@ -196,7 +230,7 @@ class Engine:
             node.bind(self.shared)
         self.shared.modes = self.shared.modes or Modes.current()
         self._loop, self.blocking = loop, blocking
-        self._pid, self._consumer = os.getpid(), threading.get_ident()
+        self._pid, self._consumer = os.getpid(), get_ident()
         self.started_at = perf_counter()
         if blocking:
             _bridge.engines.add(self)
@@ -205,11 +239,11 @@ class Engine:
             self._launch()
 
     def _launch(self) -> None:
-        self._task = asyncio.create_task(self._drive(), name="asyncpipe")
-        self._task.add_done_callback(self._finish)
+        self._relay = Relay(self._drive())
+        self._relay.task.add_done_callback(self._finish)
 
     async def _drive(self) -> None:
-        given, status = 0, self.context.status
+        given, status = 0, self._status
         try:
             try:
                 if self.find_state is not None:
@@ -217,10 +251,11 @@ class Engine:
                 async for chunk in self._open():
                     given += 1
                     self._ready.put(chunk)
-                    self._supply.wake()
+                    if self.meter.pulls_open:
+                        self._supply.wake()
                     del chunk
                     while not (self._wanted > given if status.on_demand else self._ready.empty()):
-                        await self._demand.wait()
+                        await PAUSE
             finally:
                 await self.shared.run_scope.close()
         except Stopped:
@@ -243,7 +278,7 @@ class Engine:
         if self._cancelled:
             self._ready, stale = queue.SimpleQueue(), self._ready
             stale.put(None)
-        self._task = None
+        self._relay = None
         self.ended_at = perf_counter()
         self.shared.devices.clear()
         self.shared.learned.clear()
@@ -262,7 +297,7 @@ class Engine:
         """Begin to close, from any thread, discarding what was read ahead."""
         if self._cancelled:
             return
-        self._cancelled = True
+        self._cancelled, self._stepper = True, None
         if self._loop is None or self._closed.is_set():
             self._finish_idle()
         elif self._pid == os.getpid():
@@ -275,12 +310,12 @@ class Engine:
         self._closed.set()
 
     def _interrupt(self) -> None:
-        if self._task is not None:
-            end(self._task, patient=True)
+        if self._relay is not None:
+            end(self._relay.task, patient=True)
 
     @property
     def on_consumer_thread(self) -> bool:
-        return threading.get_ident() == self._consumer
+        return get_ident() == self._consumer
 
     def wait_closed(self, timeout: float | None = None) -> None:
         """Block until a cancelled run has closed, if it is one that `for` drives."""

@@ -171,8 +171,8 @@ def stepping(run: Callable[..., Any], awaitable: Awaitable[Any]) -> Generator[An
             resume, value = steps.throw, error
 
 
-def forget_stray_cancels() -> None:
+def forget_stray_cancels(before: int = 0) -> None:
     """A task group that fails inside the user's code leaves a cancel counted against our task."""
     task = asyncio.current_task()
-    while task is not None and task.cancelling() and task not in ending:
+    while task is not None and task.cancelling() > before and task not in ending:
         task.uncancel()

@@ -7,10 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from asyncpipe.core.chunk import After, refused
 from asyncpipe.core.node import Node
 from asyncpipe.core.traits import Traits
+
+# A live stage that has just given a chunk may offer this in place of the next pull, which costs
+# several times as much. Without waiting, it gives one element in a list, and meters it from the
+# time that it is told. If it gives None, its stream must be pulled at once, in the same task.
+Shortcut = Callable[[float], list[Any] | None]
 
 
 class Stopped(BaseException):
@@ -47,7 +53,7 @@ class Status:
 
     __slots__ = (
         "_buffers", "_seed", "consumer", "draining", "input_may_be_live", "lossy", "may_be_live",
-        "on_demand", "random", "repeats",
+        "on_demand", "random", "repeats", "shortcut",
     )  # fmt: skip
 
     def __init__(self, node: Node | None = None, consumer: Status | None = None) -> None:
@@ -58,6 +64,7 @@ class Status:
         self.on_demand, self.lossy = traits.on_demand, bool(traits.lossy)
         self.random = False  # A lane has had a random stage.
         self.draining = False  # It is giving what it held when its input stopped.
+        self.shortcut: Shortcut | None = None  # That its input offers.
         self._seed = node and node.seed
         self._buffers = bool(node and node.buffers)
         if node and traits.may_be_live and not node.inputs:
@@ -78,6 +85,10 @@ class Status:
             if status.random and status._seed:
                 status._seed.counts = True
             status = status.consumer
+
+    def offer(self, shortcut: Shortcut | None) -> None:
+        if self.consumer is not None:
+            self.consumer.shortcut = shortcut
 
     def as_traits(self) -> Traits:
         lossy = "a lane skips errors" if self.lossy else ""

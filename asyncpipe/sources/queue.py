@@ -7,11 +7,13 @@ from typing import Any
 from asyncpipe.calls.async_iterators import AsyncReader, pulled
 from asyncpipe.calls.iterables import count_elements
 from asyncpipe.calls.iterators import Lists
-from asyncpipe.core.chunk import State, Stream
+from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentTypeError
+from asyncpipe.core.faults import locate
 from asyncpipe.core.node import Node
 from asyncpipe.core.stopping import Stop, Stopped
+from asyncpipe.sources.waiting import unless_stopped
 
 _QueueShutDown = getattr(asyncio, "QueueShutDown", ())
 
@@ -34,6 +36,8 @@ class FromQueue(Node):
 
     def run(self, context: Context, state: State) -> Stream:
         singly = self.traits.on_demand
+        if singly and getattr(type(self._queue), "get", None) is asyncio.Queue.get:
+            return _one_at_a_time(context, self._queue)
         if isinstance(self._queue, asyncio.Queue):
             lists = pulled(_gets(self._queue), 0, context.stop, from_any_task=singly)
         else:
@@ -41,6 +45,30 @@ class FromQueue(Node):
         if not singly:
             lists = AsyncReader(context, lists, self.needs._replace(held=True)).read()
         return count_elements(context, lists, 0, live=True)
+
+
+async def _one_at_a_time(context: Context, queue: asyncio.Queue[Any]) -> Stream:
+    """What `_gets` gives, without the layers that an iterator of the user's needs."""
+    stop, meter = context.stop, context.meter
+
+    def shortcut(began: float) -> list[Any] | None:
+        if stop.requested or queue.empty():
+            return None
+        meter.elements += 1
+        return [queue.get_nowait()]
+
+    context.status.offer(shortcut)
+    try:
+        while not stop.requested:
+            if queue.empty():
+                yield Chunk([await unless_stopped(stop, queue.get)], NO_STATE)
+            else:
+                yield Chunk([queue.get_nowait()], NO_STATE)
+    except _QueueShutDown:
+        return
+    except Exception as error:
+        raise locate(error, context, f"at element {meter.elements}")  # noqa: B904
+    raise Stopped
 
 
 async def _gets(queue: asyncio.Queue[Any]) -> AsyncGenerator[Any, None]:

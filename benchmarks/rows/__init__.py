@@ -3,6 +3,6 @@
 _NAMES = (
     "chain", "threads", "tasks", "gil", "big", "arrays", "jpeg", "files", "get", "tar",
     "tfrecord", "tables", "lanes", "serve",
-    "clicks", "textbatch", "tokens", "step", "epochs", "tiny", "everywhere",
+    "clicks", "textbatch", "tokens", "step", "epochs", "tiny", "everywhere", "queue",
 )  # fmt: skip
 MODULES = [f"{__name__}.{name}" for name in _NAMES]
