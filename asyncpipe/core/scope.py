@@ -40,6 +40,8 @@ class Scope:
 
     async def close(self) -> None:
         """Runs to its end whatever interrupts it, and then raises the interruption."""
+        if self._tasks and asyncio._get_running_loop() is None:
+            return  # It is being collected without its loop, as after a fork, and they cannot end.
         interruption: BaseException | None = None
         while self._tasks or self.streams or self._cleanups:
             try:

@@ -7,6 +7,7 @@ import time
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.core.scope import Scope
 from tests.support import until
 
 
@@ -247,3 +248,16 @@ def test_under_trio_the_error_says_that_asyncio_is_needed():
         with pytest.raises(ap.PipelineError, match="needs asyncio"):
             trio.run(main)
     assert trio.run(trio.to_thread.run_sync, list, ap.range(3)) == [0, 1, 2]
+
+
+def test_a_scope_that_is_collected_without_its_loop_does_not_wait_for_its_tasks():
+    scope, loop = Scope(), asyncio.new_event_loop()
+
+    async def start():
+        return scope.spawn(asyncio.sleep(0.01))
+
+    task = loop.run_until_complete(start())
+    with pytest.raises(StopIteration):
+        scope.close().send(None)
+    loop.run_until_complete(task)
+    loop.close()
