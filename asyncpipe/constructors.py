@@ -27,10 +27,12 @@ from asyncpipe.serving.requests import Requests
 from asyncpipe.sources.arrays import FromArrays, is_pandas
 from asyncpipe.sources.files import ListFiles
 from asyncpipe.sources.iterable import FromIterable
+from asyncpipe.sources.on_done import OnDone
 from asyncpipe.sources.queue import FromQueue
 from asyncpipe.sources.range import Range
 from asyncpipe.sources.sequence import FromSequence
 from asyncpipe.stages.concatenate import Concatenate
+from asyncpipe.stages.merge import Merge
 from asyncpipe.stages.mix import Mix
 from asyncpipe.stages.zip import Zip
 from asyncpipe.storage.config import File, Storage
@@ -43,7 +45,12 @@ U = TypeVar("U")
 
 
 def range(*bounds: int) -> Pipeline[int]:
-    """Integers, with the arguments of the built-in `range`."""
+    """Integers, with the arguments of the built-in `range`: `stop`, or `start, stop[, step]`.
+
+    It is indexed, so `shuffle()` needs no buffer. A step of 0 raises `ArgumentError`.
+
+        ap.range(len(dataset)).shuffle(seed=0).map(dataset.__getitem__)
+    """
     numbers = [checks.integer("each argument of range", bound, None) for bound in bounds]
     if not 1 <= len(numbers) <= 3 or numbers[2:] == [0]:
         raise ArgumentError(
@@ -56,33 +63,49 @@ def from_iterable(
     x: Iterable[T] | AsyncIterable[T] | Callable[[], Iterable[T] | AsyncIterable[T]],
     *,
     read_ahead: bool | None = None,
+    on_done: Callable[[T], object] | None = None,
 ) -> Pipeline[T]:
     """The elements of a sequence or iterable, or of what a function returns on each pass.
 
-    A one-shot iterator has one pass and no state. Any iterable but a container may be live, so it
-    is read only as the stages after it ask; `read_ahead` overrides that either way.
+    A one-shot iterator has one pass and no state, and a second pass raises `PipelineError`.
+
+    - `read_ahead`: any iterable but a container may be live, so it is read only as the stages after
+      it ask. True or False overrides that either way.
+    - `on_done`: as for `from_queue`.
+
+    Anything else, and a data frame, whose iteration gives columns, raises `ArgumentTypeError`.
 
         ap.from_iterable(rows)            # a list: indexed, so shuffle() needs no buffer
         ap.from_iterable(generate_rows)   # a generator function: called again each epoch
     """
     if read_ahead is not None:
         checks.flag("read_ahead", read_ahead)
-    if isinstance(x, Pipeline):
+    if isinstance(x, Pipeline) and on_done is None:
         return x
+    return _with_on_done(_source_of(x, read_ahead), on_done)
+
+
+def _source_of(x: Any, read_ahead: bool | None) -> Node:
+    if isinstance(x, Pipeline):
+        return x._node
     if isinstance(x, asyncio.Queue) or (isinstance(x, AsyncIterator) and _is_anyio_stream(x)):
-        return Pipeline(FromQueue(x, bool(read_ahead)))
+        return FromQueue(x, bool(read_ahead))
     if problem := table_problem(x):
         raise ArgumentTypeError(problem)
     if is_pandas(x, "Series"):  # Its own indexing goes by label.
-        return Pipeline(FromSequence(list(x), read_ahead))  # type: ignore[arg-type]
+        return FromSequence(list(x), read_ahead)
     if _is_sequence(x):
-        return Pipeline(FromSequence(x, read_ahead))  # type: ignore[arg-type]
+        return FromSequence(x, read_ahead)
     if not (isinstance(x, Iterable | AsyncIterable) or callable(x)):
         raise ArgumentTypeError(
             "from_iterable takes a sequence, an iterable, an async iterable or a function that "
             f"returns one, not {type(x).__name__}"
         )
-    return Pipeline(FromIterable(x, read_ahead, live=isinstance(x, Iterator | AsyncIterator)))
+    return FromIterable(x, read_ahead, live=isinstance(x, Iterator | AsyncIterator))
+
+
+def _with_on_done(source: Node, fn: Callable[[T], object] | None) -> Pipeline[T]:
+    return Pipeline(source if fn is None else OnDone(source, checks.function("on_done", fn)))
 
 
 def _is_anyio_stream(x: object) -> bool:
@@ -103,15 +126,32 @@ def _is_sequence(x: object) -> bool:
     )
 
 
-def from_queue(queue: asyncio.Queue[T] | ObjectReceiveStream[T]) -> Pipeline[T]:
-    """The messages of an asyncio queue or an anyio stream. `run.stop()` ends it without loss."""
-    return Pipeline(FromQueue(queue, read_ahead=False))
+def from_queue(
+    queue: asyncio.Queue[T] | ObjectReceiveStream[T],
+    *,
+    on_done: Callable[[T], object] | None = None,
+) -> Pipeline[T]:
+    """The messages of an asyncio queue or an anyio stream. `run.stop()` ends it without loss.
+
+    `on_done(message)`, plain or async, is called on the loop once all that came of the message has
+    been consumed, filtered out or skipped, and never if any of it was discarded. An element counts
+    as consumed when your loop asks for the next. Iterating raises `ArgumentError` if a stage, such
+    as `apply`, hides what became of a message.
+
+    Any other kind of queue raises `ArgumentTypeError`.
+
+        ap.from_queue(jobs, on_done=lambda job: jobs.task_done()).map(handle, concurrency=8)
+    """
+    return _with_on_done(FromQueue(queue, read_ahead=False), on_done)
 
 
 def from_arrays(tree: Any) -> Pipeline[Any]:
     """Slices along the first axis of an array, or of a tuple, dict or DataFrame of arrays.
 
-    ap.from_arrays((images, labels)).shuffle(seed=0).batch(256)
+    It is indexed, and each element has the structure of `tree`. Arrays of different lengths raise
+    `ArgumentError`.
+
+        ap.from_arrays((images, labels)).shuffle(seed=0).batch(256)
     """
     return Pipeline(FromArrays(tree))
 
@@ -119,7 +159,10 @@ def from_arrays(tree: Any) -> Pipeline[Any]:
 def list_files(files: Any, *, storage: Storage | None = None) -> Pipeline[File]:
     """The files of a path, URL, glob or brace range, or of a list of these. Globs are sorted.
 
-    ap.list_files("s3://bucket/train-{000..127}.tar")
+    `storage` says how they are reached. They are listed when a run starts, which raises
+    `StorageError` if a glob matches nothing.
+
+        ap.list_files("s3://bucket/train-{000..127}.tar")
     """
     return Pipeline(ListFiles(files, storage))
 
@@ -129,12 +172,22 @@ def zip(first: Pipeline[T], second: Pipeline[U], /) -> Pipeline[tuple[T, U]]: ..
 @overload
 def zip(*pipes: Pipeline[Any]) -> Pipeline[tuple[Any, ...]]: ...
 def zip(*pipes: Pipeline[Any]) -> Pipeline[tuple[Any, ...]]:
-    """Tuples of one element from each pipeline, until the shortest ends."""
+    """Tuples of one element from each pipeline, until the shortest ends.
+
+    Anything but one or more Pipelines raises `ArgumentTypeError`.
+
+        ap.zip(ap.read_lines("train.en"), ap.read_lines("train.de"))
+    """
     return Pipeline(Zip(*_nodes("zip(a, b)", pipes)))
 
 
 def concatenate(*pipes: Pipeline[T]) -> Pipeline[T]:
-    """One pipeline after another."""
+    """One pipeline after another. Each is opened only when the one before it has ended.
+
+    Anything but one or more Pipelines raises `ArgumentTypeError`.
+
+        ap.concatenate(ap.range(2), ap.range(3))  # 0, 1, 0, 1, 2
+    """
     return Pipeline(Concatenate(*_nodes("concatenate(a, b)", pipes)))
 
 
@@ -167,11 +220,22 @@ def mix(
 
 
 def merge(*pipes: Pipeline[T]) -> Pipeline[T]:
-    raise NotImplementedError
+    """The elements of all the pipelines as they arrive, until all have ended.
+
+    Each input keeps its own order, and those that are ready take turns. `run.stop()` loses no
+    message. Since the order depends on timing, `state_dict()` raises `StateError`. Anything but one
+    or more Pipelines raises `ArgumentTypeError`.
+
+        ap.merge(ap.from_queue(orders), ap.from_queue(refunds)).map(book)
+    """
+    return Pipeline(Merge(*_nodes("merge(a, b)", pipes)))
 
 
 def requests() -> Pipeline[Any]:
-    """The inputs of a service; see `Pipeline.serve`."""
+    """The inputs of a service; see `Pipeline.serve`. Iterating it raises `ArgumentError`.
+
+    ap.requests().batch(32).map(model).unbatch().serve()
+    """
     return Pipeline(Requests())
 
 

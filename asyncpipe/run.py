@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import sys
 from collections.abc import Iterator
 from functools import partial
 from operator import length_hint
-from threading import Lock
+from threading import Lock, Thread, current_thread
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from asyncpipe.core.chunk import After, Chunk
 from asyncpipe.core.engine import Engine
-from asyncpipe.core.errors import StateError
+from asyncpipe.core.errors import PipelineError, StateError
 from asyncpipe.core.node import Node
-from asyncpipe.plan import checkpoints, choosing, epochs
+from asyncpipe.core.scope import running_loop
+from asyncpipe.plan import checkpoints, choosing, epochs, following
 from asyncpipe.plan.planner import plan
 from asyncpipe.stages.movable import would_move
 from asyncpipe.tuning.report import Stats, measure
@@ -32,8 +34,10 @@ class Run(Generic[T]):
         "__weakref__",
         "_after",
         "_before",
+        "_consumer",
         "_count",
         "_engine",
+        "_is_followed",
         "_items",
         "_lock",
         "_passes",
@@ -46,6 +50,10 @@ class Run(Generic[T]):
         self._after: After | None = None
         self._lock = Lock()
         start, root = self._passes[0], plan(node)
+        self._is_followed = following.is_followed(root)
+        self._consumer: Thread | asyncio.Task[Any] | None = None
+        if self._is_followed:
+            root = following.follow(root)
         self._engine = Engine(root, start.position, start.lineage, plan, memory_limit)
         if len(self._passes) > 1:
             self._engine.find_state = partial(choosing.settle, root, self._passes)
@@ -66,6 +74,8 @@ class Run(Generic[T]):
                 for item in self._items:
                     return item
                 try:
+                    if self._is_followed:
+                        self._check_only_consumer(current_thread())
                     chunk = self._engine.pull_blocking()
                 except BaseException:
                     del self  # A traceback must not keep the run open.
@@ -82,6 +92,8 @@ class Run(Generic[T]):
         while True:
             for item in self._items:
                 return item
+            if self._is_followed:
+                self._check_only_consumer(asyncio.current_task(running_loop()))
             if (ready := self._engine.poll()) is not None:
                 if isinstance(ready, list):
                     return ready[0]  # type: ignore[no-any-return]
@@ -97,6 +109,20 @@ class Run(Generic[T]):
                     self._note_use()
                     raise StopAsyncIteration
                 self._load(chunk)
+
+    def _check_only_consumer(self, asking: Thread | asyncio.Task[Any] | None) -> None:
+        last = self._consumer or asking
+        if (
+            last is not asking
+            and last
+            and (last.is_alive() if isinstance(last, Thread) else not last.done())
+        ):
+            raise PipelineError(
+                "with on_done, asking for an element says that the one before is finished with, so "
+                "only one task or thread can iterate the run. To work on several messages at "
+                "once, do that work in map(fn, concurrency=n)"
+            )
+        self._consumer = asking
 
     def _load(self, chunk: Chunk) -> None:
         if self._before <= _PEEK:

@@ -14,8 +14,9 @@ from asyncpipe.calls.dispatch import Abandoned, Outcome
 from asyncpipe.calls.function import Function
 from asyncpipe.calls.fusion import Computed, Halted
 from asyncpipe.calls.job import Failure, are_flags
-from asyncpipe.calls.ledgers import Ledger
+from asyncpipe.calls.ledgers import Ledger, Runs
 from asyncpipe.calls.options import Calls
+from asyncpipe.calls.receipts import release
 from asyncpipe.calls.tickets import Tickets
 from asyncpipe.core import faults
 from asyncpipe.core.chunk import Chunk
@@ -36,6 +37,11 @@ class Outputs:
         self._ledger, self._around = ledger, around
         self._tickets = ledger if isinstance(ledger, Tickets) else None
         self._is_isolated = calls.isolates and not function.is_ours
+        self._receipts: dict[int, Any] = {}  # By position, after a source with on_done.
+
+    def admit(self, span: Span) -> None:
+        if span.tickets and self._tickets is None:
+            self._receipts.update(enumerate(span.tickets, span.start))
 
     def is_computed(self, span: Span) -> bool:
         assert self._function.fusion is not None
@@ -113,8 +119,17 @@ class Outputs:
         kept, tickets = places[0] if len(places) == 1 else _chained(places), None
         if self._tickets is not None:
             tickets = self._tickets.hand_on(kept, worked_on=not self._function.is_cheap)
+        elif self._receipts:
+            tickets = self._hand_receipts_on(runs, kept)
         after = self._ledger.deliver(runs, kept)
         return Chunk(items, after, tickets) if items else None, error
+
+    def _hand_receipts_on(self, runs: Runs, kept: Sequence[int]) -> list[Any]:
+        """The others in `runs` were filtered out or skipped."""
+        tickets = [self._receipts.pop(position) for position in kept]
+        for start, stop in runs:
+            release([self._receipts.pop(position, None) for position in range(start, stop)])
+        return tickets
 
     async def _report_failures(
         self, start: int, inputs: list[Any], results: list[Any]
@@ -128,6 +143,8 @@ class Outputs:
                 continue
             element = inputs[index] if self._function.key is None else inputs[index][0]
             if (error := await self._report(start + index, element, result)) is not None:
+                for discarded in range(start + index, start + len(results)):
+                    self._receipts.pop(discarded, None)
                 return good, error
         return good, None
 

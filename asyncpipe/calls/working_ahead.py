@@ -198,6 +198,7 @@ class CallStream:
         if self._isolates:
             items = list(map(Call, items, span.tickets or ()))
         runs = self._ledger.admit(span)
+        self._outputs.admit(span)
         if runs == [(first, span.stop)]:
             return [(first, items)]
         return [(start, items[start - first : stop - first]) for start, stop in runs]

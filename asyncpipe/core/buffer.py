@@ -70,11 +70,15 @@ class Buffer:
     async def get(self, *, everything: bool = True) -> Chunk | None:
         """Wait for what comes next; None is the end."""
         while not self.ready:
-            self.missed()
-            self._asked = True
-            self._taken.wake()
+            self.ask()
             await self.arrived.wait()
         return self.take(everything=everything)
+
+    def ask(self) -> None:
+        """The consumer wants a chunk, and none is ready."""
+        self.missed()
+        self._asked = True
+        self._taken.wake()
 
     def resize(self, size: int) -> None:
         self._size = size

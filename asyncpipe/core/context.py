@@ -79,6 +79,7 @@ class RunScope(Scope):
 
 class Context:
     files_read: FileLog | None = None  # Set by a stage that needs to know what feeds it.
+    tap: Callable[[Stream], Stream] | None = None  # Is put around this stage's own inputs.
     lanes = 1  # How many of its kind may be open at once, and so share the memory.
     index_scope: RunScope  # Set by an indexed stage, for what its sources keep while it is open.
 
@@ -124,9 +125,12 @@ class Context:
             run_scope=scope if lane else self.run_scope,
             meter=self.meter.child(slot, node.name, node.kind),
             status=Status(node, self.status),
+            tap=None,
         )
         disown = partial(self.scope.streams.pop, key, None)
         stream = self.scope.streams[key] = _supervise(node, context, state, disown, ends_at_stop)
+        if self.tap is not None and not lane:
+            stream = self.scope.streams[object()] = self.tap(stream)
         return stream
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
