@@ -146,7 +146,7 @@ class OnDemand(CallStream):
             self._caller.close()
 
     @types.coroutine
-    def _finish_call(self, signal: Any) -> Generator[Any, Any, None]:
+    def _finish_call(self, signal: Any) -> Any:
         """Waits on behalf of a call that has to."""
         assert self._caller is not None
         task, began = asyncio.current_task(), perf_counter()
@@ -180,7 +180,7 @@ def _calls(
                 guard.before_call()
             box[0] = fn(argument)
             if type(box[0]) is types.CoroutineType:
-                box[0] = yield from box[0]
+                box[0] = yield from box[0]  # type: ignore[misc]
             elif is_async:
                 box[0] = yield from box[0].__await__()
             if guard is not None:
