@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import weakref
+from collections import deque
 from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any, NamedTuple
@@ -10,15 +12,17 @@ from asyncpipe.core.context import Context
 from asyncpipe.core.errors import StorageError
 from asyncpipe.core.locations import identity, is_local
 from asyncpipe.core.recent import Recent
-from asyncpipe.core.threads import off_loop
+from asyncpipe.core.scope import Scope
+from asyncpipe.core.threads import notify, off_loop
 from asyncpipe.storage import local, local_zips, plain, zips
 from asyncpipe.storage.config import File
-from asyncpipe.storage.plain import RandomFile
+from asyncpipe.storage.plain import OpenFile, RandomFile
 from asyncpipe.storage.reply import Forbidden, NotFound, too_large
 from asyncpipe.storage.zips import Directory, Member
 
 _TAIL = 66 << 10  # The end records, after the longest comment.
 _MOST_OPEN = 4096
+_MOST_COPIES = 32  # Of archives whose server has no ranges. Each takes a descriptor and disk space.
 _ABSENT_SECONDS = 60  # For so long, names below a missing archive are taken as ordinary ones.
 _BLOCK = 1 << 20
 _BLOCKS_KEPT = 64
@@ -98,9 +102,24 @@ class _Archives:
             min(_BLOCKS_KEPT, 2 + memory_limit // (8 * _BLOCK))
         )
 
+        self._copied: deque[_Archive] = deque()
+
+    def note_copy(self, archive: "_Archive") -> None:
+        self._copied.append(archive)
+        if len(self._copied) > _MOST_COPIES:
+            oldest = self._copied.popleft()
+            for key in [key for key, each in self.open.items() if each is oldest]:
+                del self.open[key]
+
     def close(self) -> None:
         self.open.clear()
         self.blocks.clear()
+        self._copied.clear()
+
+
+def _remove_copy(scope: Scope, copy: OpenFile) -> None:
+    if copy in scope.streams:  # Else the run has ended, and removed it.
+        scope.spawn(copy.aclose())
 
 
 def _archive(context: Context, file: File) -> "_Archive":
@@ -130,11 +149,12 @@ class _Archive:
     def __init__(self, context: Context, file: File, kept: _Archives) -> None:
         # A temporary copy, made for a server without ranges, outlasts the stage that asked first.
         self._context = context.replace(scope=context.shared.run_scope)
-        self._file, self._blocks = file, kept.blocks
+        self._file, self._kept = file, kept
         self._opening, self._listing = asyncio.Lock(), asyncio.Lock()
         self._opened: RandomFile | None = None
         self._absence, self._absent_until = StorageError(), 0.0
-        self._directory: tuple[str, Directory | None] | None = None  # With the version.
+        self._version: object = None  # What the process remembers the directory by.
+        self._is_zip = True
         self._last_stop = self._in_a_row = 0
 
     async def open(self) -> RandomFile:
@@ -144,24 +164,33 @@ class _Archive:
             if monotonic() < self._absent_until:
                 raise type(self._absence)(*self._absence.args)
             try:
-                self._opened = self._opened or await plain.open_random(self._context, self._file)
+                self._opened = self._opened or await self._open_anew()
             except (NotFound, Forbidden) as error:
                 self._absence, self._absent_until = error, monotonic() + _ABSENT_SECONDS
                 raise
             return self._opened
 
+    async def _open_anew(self) -> RandomFile:
+        opened = await plain.open_random(self._context, self._file)
+        self._version = identity(self._file), opened.version, opened.size
+        if opened.spool is not None:
+            self._version = object()  # A server without ranges may name no version either.
+            self._kept.note_copy(self)
+            # Members may still be read after the run has dropped this archive.
+            remove = asyncio.get_running_loop(), _remove_copy, self._context.scope, opened.spool
+            weakref.finalize(self, notify, *remove).atexit = False
+        return opened
+
     async def directory(self) -> Directory | None:
         """None if this is no zip. Some servers describe a.zip, and serve it as a.zip/content."""
         opened = await self.open()
         async with self._listing:
-            if self._directory is None or self._directory[0] != opened.version:
-                self._directory = opened.version, await self._read_directory(opened)
-            return self._directory[1]
+            directory = await self._read_directory(opened) if self._is_zip else None
+            self._is_zip = directory is not None
+            return directory
 
     async def _read_directory(self, opened: RandomFile) -> Directory | None:
-        file, size = self._file, opened.size
-        # The version of a file that had to be copied may prove nothing.
-        key = object() if opened.spool else (identity(file), opened.version, size)
+        file, size, key = self._file, opened.size, self._version
         if (known := zips.directories.get(key)) is not None:
             return known
         tail, start = b"", max(0, size - _TAIL)
@@ -188,7 +217,7 @@ class _Archive:
             if not 0 < stop - start <= _SMALL:
                 return await opened.read(start, stop)
             blocks = {
-                first: self._blocks.use((self, opened.version, first), _Block)
+                first: self._kept.blocks.use((self._version, first), _Block)
                 for first in range(start - start % _BLOCK, stop, _BLOCK)
             }
             for block in blocks.values():

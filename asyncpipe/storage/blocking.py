@@ -20,13 +20,13 @@ _BLOCKS_KEPT = 2 * _MOST_AT_ONCE
 
 def open_blocking(file: File) -> BinaryIO:
     if is_local(file):
-        if (found := local_zips.find(file)) is None:
+        if (found := local_zips.read_member(file, BLOCK)) is None:
             try:
                 return local.open_to_read(local.path_of(file))
             except OSError as error:
                 raise local.failure(file, error) from None
-        if found[1].size <= BLOCK:
-            whole = io.BytesIO(local_zips.read(file, *found))
+        if found[0] is not None:
+            whole = io.BytesIO(found[0])
             whole.name = shown(file)
             return io.BufferedReader(whole)
     portal = OwnPortal()

@@ -129,6 +129,7 @@ class File(str):
     root: str | None = None
     # What a listing learned, which spares worker processes from asking again.
     member: Member | None = None
+    archive = ""  # The zip that holds the member.
     pin: Pin | None = None
 
     def __new__(

@@ -119,10 +119,11 @@ class _Listing:
             return None
         if directory is None:
             return None
-        files = []
-        for name in [pattern] if pattern in directory else _select(pattern, directory):
-            file = File(zips.joined(archive, name), archive.storage)
-            file.member = directory[name]
+        files, location = [], str(archive)
+        names = [pattern] if pattern in directory else _select(pattern, directory)
+        for name, joined in zip(names, zips.joined(location, names), strict=True):
+            file = File(joined, archive.storage)
+            file.archive, file.member = location, directory[name]
             if archive.pin:
                 file.pin = archive.pin
             files.append(file)

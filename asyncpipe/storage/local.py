@@ -35,13 +35,14 @@ def open_to_read(path: str) -> BufferedReader:
 
 def read_any(location: str, storage: Storage) -> tuple[bytes, Callable[[], str]]:
     """The bytes of a file or of a zip's member, and a function that gives its version."""
-    if not (zips.may_be_member(location) and (found := local_zips.find(location))):
-        data, status = read_whole(location, storage)
-        return data, partial(version_of, status)
-    archive, member = found
-    if max(member.size, member.packed) > storage.max_object_size:
-        raise too_large(File(location, storage))
-    return local_zips.read(location, archive, member), lambda: member.version
+    limit = storage.max_object_size
+    if ".zip" in location.lower() and (found := local_zips.read_member(location, limit)):
+        content, member = found
+        if content is None:
+            raise too_large(File(location, storage))
+        return content, lambda: member.version
+    data, status = read_whole(location, storage)
+    return data, partial(version_of, status)
 
 
 def read_whole(location: str, storage: Storage) -> tuple[bytes, os.stat_result]:
@@ -73,10 +74,9 @@ def read_whole(location: str, storage: Storage) -> tuple[bytes, os.stat_result]:
 def read_small(file: File, limit: int) -> tuple[bytes, str] | None:
     """The bytes and version of a regular file of at most `limit` bytes; None for any other."""
     if ".zip" in file.lower():
-        if found := local_zips.find(file):
-            archive, member = found
-            is_small = 0 < member.size <= limit
-            return (local_zips.read(file, archive, member), member.version) if is_small else None
+        if found := local_zips.read_member(file, limit):
+            content, member = found
+            return (content, member.version) if content else None
         if zips.is_zip(file):
             return None
     status = look_at(file)  # Before opening, which would disturb the writer of a pipe.

@@ -6,6 +6,7 @@ import stat
 from typing import Any
 
 from asyncpipe.core import descriptors
+from asyncpipe.core.errors import StorageError
 from asyncpipe.core.locations import digest
 from asyncpipe.storage import zips
 from asyncpipe.storage.config import File
@@ -50,20 +51,35 @@ def directory_of(archive: str) -> Directory | None:
 
 def find(location: str) -> tuple[str, Member] | None:
     """The archive and the member that a name stands for, unless it is an ordinary file's."""
-    listed = location.member if isinstance(location, File) else None
+    if isinstance(location, File) and (listed := location.member):
+        status = _status(location.archive)
+        if status and _version(status) == listed.archive_version:
+            return location.archive, listed
     for archive, name in zips.splits(location):
-        if listed and (status := _status(archive)) and _version(status) == listed.archive_version:
-            return archive, listed
         if (directory := directory_of(archive)) is not None:
             return archive, zips.member_of(directory, archive, name)
     return None
 
 
-def read(location: str, archive: str, member: Member) -> bytes:
+def read_member(location: str, limit: int) -> tuple[bytes | None, Member] | None:
+    """The content, unless it is more than `limit` bytes. None for an ordinary file's name."""
+    if isinstance(location, File) and (member := location.member) and member.size <= limit:
+        try:  # Without looking first, since the read shows whether the listing still holds.
+            return _read(location, location.archive, member), member
+        except StorageError:
+            pass
+    if (found := find(location)) is None:
+        return None
+    archive, member = found
+    return _read(location, archive, member) if member.size <= limit else None, member
+
+
+def _read(location: str, archive: str, member: Member) -> bytes:
     try:
         descriptor = descriptors.retrying(os.open, path_of(archive), READ_ONLY)
         try:
-            stretch = _read_at(descriptor, member.start, member.end - member.start)
+            size = 0 if member.refusal else member.end - member.start
+            stretch = _read_at(descriptor, member.start, size)
             if _version(os.fstat(descriptor)) != member.archive_version:
                 raise changed(archive)
         finally:

@@ -63,7 +63,7 @@ async def read_remote(context: Context, file: File) -> tuple[bytes, str]:
     """A whole object, up to the storage's limit, and its version."""
     if not (found := await _member(context, file)):
         return await plain.read_remote(context, file)
-    if max(found.member.size, found.member.packed) > file.storage.max_object_size:
+    if found.member.size > file.storage.max_object_size:
         raise too_large(file)
     return await members.read_whole(found), found.member.version
 

@@ -66,11 +66,12 @@ def may_be_member(location: str) -> bool:
     return ".zip" in location.lower() and any(splits(location))
 
 
-def joined(archive: str, member: str) -> str:
+def joined(archive: str, members: list[str]) -> list[str]:
+    """The names that `splits` takes apart."""
     if not is_web(archive):
-        return f"{archive}/{member}"
+        return [f"{archive}/{member}" for member in members]
     path, query = _path_and_query(archive)
-    return f"{path}/{member.translate(_URL_ESCAPES)}{query}"
+    return [f"{path}/{member.translate(_URL_ESCAPES)}{query}" for member in members]
 
 
 def _path_and_query(location: str) -> tuple[str, str]:
@@ -94,8 +95,8 @@ def read_directory(archive: str, version: str, file: Any) -> Directory:
         if (name := _name(info)) and name[-1] != "/":
             start, packed = info.header_offset, info.compress_size
             end = min(ends[start], start + _LONGEST_HEADER + packed)
-            facts = packed, info.file_size, info.CRC, info.compress_type
-            directory[name] = Member(version, start, end, *facts, _refusal(info))
+            facts = packed, info.file_size, info.CRC, info.compress_type, _refusal(info)
+            directory[name] = Member._make((version, start, end, *facts))
     return directory
 
 
@@ -116,6 +117,8 @@ def _refusal(info: Any) -> str:
     if info.compress_type not in (STORED, _DEFLATE, _BZIP2, _LZMA, _ZSTD):
         name = "Deflate64" if info.compress_type == 9 else f"method {info.compress_type}"
         return f"it is compressed with {name}"
+    if info.compress_size > 2 * info.file_size + _LONGEST_HEADER:  # So a limit on one bounds both.
+        return "the zip's directory gives it impossible sizes"
     return ""
 
 
@@ -147,7 +150,7 @@ directories = Directories()
 
 def member_of(directory: Directory, archive: str, name: str) -> Member:
     if name not in directory:
-        raise NotFound(f"cannot read {shown(joined(archive, name))}: the zip has no such member")
+        raise NotFound(f"cannot read {shown(archive)}/{name}: the zip has no such member")
     return directory[name]
 
 

@@ -195,3 +195,9 @@ def test_another_kind_of_server_is_named(hub):
     hub.server.plan = [Act()]
     with pytest.raises(ap.StorageError, match="HF_ENDPOINT"):
         paths("")
+
+
+def test_files_can_be_indexed(tmp_path):
+    pipe = ap.read_lines(f"{REPO}/data/train-*", index=tmp_path / "index")
+    assert sorted(pipe.shuffle(seed=0)) == sorted([*LINES, "one", "two"])
+    assert list(pipe.skip(499)) == [LINES[-1], "one", "two"]

@@ -14,9 +14,9 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.sources.files import file_versions
-from asyncpipe.storage import members, zips
+from asyncpipe.storage import archives, members, zips
 from asyncpipe.storage.reader import file_version, open_file, open_random
-from tests.storage.reading import DATA, drain
+from tests.storage.reading import DATA, drain, eventually
 from tests.storage.server import Act
 
 METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
@@ -214,7 +214,7 @@ def test_neighbours_share_requests_and_others_are_read_exactly(server):
     contents = {f"{n:04}": random.Random(n).randbytes(1000) for n in range(3000)}
     data = zipped(contents, zipfile.ZIP_STORED)
     files = ap.list_files(server.put("/a.zip", data) + "/*")
-    assert list(files.fetch()) == list(contents.values())
+    assert list(files.fetch(concurrency=1)) == list(contents.values())
     assert len(server.requests) < 15
     assert server.sent < 1.1 * len(data)
     server.requests.clear()
@@ -229,6 +229,18 @@ def test_awkward_servers(server, act):
     server.always = act
     url = server.put("/a.zip", zipped(PHOTOS))
     assert fetched(f"{url}/**/*.jpg") == [PHOTOS[name] for name in JPEGS]
+
+
+async def test_copies_of_archives_do_not_pile_up(context, server, tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "_MOST_COPIES", 2)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    server.always = Act(ranges=False)
+    for number in range(6):
+        url = server.put(f"/{number}.zip", zipped({"x": str(number)}))
+        assert await drain(await open_file(context, ap.File(url))) == b"%d" % number
+    await eventually(lambda: len(os.listdir(tmp_path)) == 2)
+    await context.scope.close()
+    assert not os.listdir(tmp_path)
 
 
 def test_listed_members_need_no_directory(put, monkeypatch):
@@ -252,3 +264,15 @@ def test_more_members_than_a_classic_zip_holds(put):
     assert fetched(put("a.zip", zipped(contents)) + "/") == list(
         map(contents.get, sorted(contents))
     )
+
+
+@pytest.mark.parametrize("method", METHODS[:2])
+def test_members_can_be_indexed(put, tmp_path, method, monkeypatch):
+    monkeypatch.setattr(members, "_ON_LOOP", 100)
+    monkeypatch.setattr(members, "_IN_MEMORY", 100)
+    contents = {f"{n}.txt": "".join(f"{n}-{i}\n" for i in range(99)) for n in range(3)}
+    files = [put("a.zip", zipped(contents, method)) + "/", put("b.zip", zipped({"x": "x\ny\n"}))]
+    lines = [*"".join(contents.values()).split(), "x", "y"]
+    pipe = ap.read_lines(files, index=tmp_path / "index")
+    assert list(pipe.skip(150)) == lines[150:]
+    assert sorted(pipe.shuffle(seed=0)) == sorted(lines)
