@@ -41,15 +41,23 @@ def to_rows(batch: Any) -> list[dict[str, Any]]:
     return as_dicts(batch.schema.names, columns)
 
 
-def to_lasting_block(batch: Any, texts: dict[Any, Any] | None) -> Block:
-    """One that keeps nothing of the batch alive. With `texts`, equal texts are one object."""
+def to_lasting_block(batch: Any, texts: dict[Any, Any], *, is_swollen: bool) -> Block:
+    """One that keeps nothing of the batch alive.
+
+    Equal texts become the one object in `texts`: those from a dictionary, and all if `is_swollen`.
+    """
     columns = list(map(to_column, batch.columns))
-    if texts is not None:
-        for place, kind in enumerate(batch.schema.types):
-            if getattr(kind, "value_type", kind) in _TEXT:
-                columns[place] = Values.of_objects(_shared(columns[place].rows(), texts))
+    for place, kind in enumerate(batch.schema.types):
+        if kind.id not in _PLAIN and _repeats_text(kind, is_swollen):
+            columns[place] = Values.of_objects(_shared(columns[place].rows(), texts))
     # Taking copies, and puts the numbers of a row side by side, where a shuffle finds them fastest.
     return Fields.table(batch.schema.names, columns).take(np.arange(len(batch)))
+
+
+def _repeats_text(kind: Any, is_swollen: bool) -> bool:
+    if hasattr(kind, "value_type"):
+        return _repeats_text(kind.value_type, is_swollen or pa.types.is_dictionary(kind))
+    return is_swollen and kind in _TEXT
 
 
 def _shared(values: list[Any], texts: dict[Any, Any]) -> list[Any]:
@@ -61,7 +69,9 @@ def to_column(column: Any) -> Block:
     if kind.id in _PLAIN and not column.null_count:  # The usual case, of which there may be many.
         return Values(stored(column, _PLAIN[kind.id]))
     if pa.types.is_dictionary(kind) and kind.value_type in _TEXT:
-        return to_column(column.dictionary_decode())
+        if column.null_count or len(column.dictionary) > len(column):
+            return to_column(column.dictionary_decode())
+        return Values(to_column(column.dictionary).array.take(stored_numbers(column.indices)))
     if kind in _TIMES:
         unit = getattr(kind, "unit", "D")
         times = stored(column, f"i{kind.byte_width}").astype(f"M8[{unit}]")

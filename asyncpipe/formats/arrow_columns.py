@@ -10,7 +10,7 @@ import pyarrow as pa
 from asyncpipe.core.errors import FormatError
 from asyncpipe.formats import tables
 from asyncpipe.formats.arrow import are_null, stored_numbers
-from asyncpipe.formats.arrow_sizes import can_swell, in_pieces
+from asyncpipe.formats.arrow_sizes import POINTER, can_swell, in_pieces
 from asyncpipe.formats.arrow_times import has_nanoseconds, in_microseconds
 from asyncpipe.formats.partitions import Partition
 from asyncpipe.formats.tables import Limits, Lost, Rows, check_columns
@@ -53,7 +53,9 @@ class Columns:
         """Of a batch that has been validated. Unless `as_stored`, its types are not the file's."""
         size = rows.data.get_total_buffer_size()
         is_plain = as_stored and not self._can_swell
-        is_small = is_plain and 0 < size <= min(limits.row, 2 * limits.piece) and rows.size
+        is_small = (
+            is_plain and 0 < size <= min(limits.row // POINTER, 2 * limits.piece) and rows.size
+        )
         for piece in [rows] if is_small else in_pieces(rows, limits, unit):
             yield piece._replace(data=self._of(piece.data)) if isinstance(piece, Rows) else piece
 

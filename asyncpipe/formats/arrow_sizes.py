@@ -16,7 +16,7 @@ from asyncpipe.formats.tables import Limits, Lost, Rows
 
 Sizes = Any  # An array with the bytes of each row, or one number for all rows.
 
-_POINTER = 8
+POINTER = 8  # The least that a value takes in a Python list.
 _MOST_ROWS = 1 << 16  # Weighed at once.
 _SHORT_OFFSETS = {pa.string().id, pa.binary().id}
 _LONG_OFFSETS = {pa.large_string().id, pa.large_binary().id}
@@ -24,10 +24,10 @@ _VIEWS = {pa.string_view().id, pa.binary_view().id}
 
 
 def can_swell(kind: Any) -> bool:
-    """Whether values of this type may take more than the buffers that hold them."""
+    """Whether values of this type may take over `POINTER` times the buffers that hold them."""
     types = pa.types
     if types.is_list(kind) or types.is_large_list(kind):
-        return can_swell(kind.value_type)
+        return types.is_boolean(kind.value_type) or can_swell(kind.value_type)
     is_text = kind.id in _SHORT_OFFSETS or kind.id in _LONG_OFFSETS
     return not (is_text or is_number(kind) or types.is_temporal(kind))
 
@@ -62,7 +62,7 @@ def row_sizes(column: Any) -> Sizes:
     """The column must have been validated."""
     kind, types = column.type, pa.types
     if not len(column) or types.is_null(kind):
-        return _POINTER
+        return POINTER
     if types.is_primitive(kind) or types.is_fixed_size_binary(kind):
         return max(1, kind.bit_width // 8)
     if kind.id in _SHORT_OFFSETS or kind.id in _LONG_OFFSETS:
@@ -105,7 +105,7 @@ def _list_sizes(column: Any) -> Sizes:
         edges = stored(column, "i8" if pa.types.is_large_list(kind) else "i4", extra=1)
         starts, stops = edges[:-1].astype(np.int64), edges[1:].astype(np.int64)
     first = starts.min()
-    sizes = row_sizes(column.values[first : stops.max()])
+    sizes = np.maximum(POINTER, row_sizes(column.values[first : stops.max()]))
     if not np.ndim(sizes):
         return (stops - starts) * sizes
     before = np.concatenate([[0], np.cumsum(sizes)])

@@ -138,7 +138,10 @@ def _raw_header(file: Fetcher, head: bytes, name: str, dtype: Any) -> _Header:
     if codec and (dtype is None or name.endswith(_PACKED_SUFFIXES)):
         raise FormatError(f"it is compressed with {codec}: inflate it first")
     if head.startswith(b"PK\3\4") and (dtype is None or name.endswith((".npz", ".zip"))):
-        raise FormatError("it is a zip or .npz archive, which holds several arrays: name one")
+        raise FormatError(
+            "it is an archive of several arrays. Extract them, or give it a name that ends in .zip "
+            "and name one, as in arrays.zip/x.npy"
+        )
     if dtype is None:
         raise FormatError("it is not a .npy file. If it holds only numbers, give their dtype=")
     size = 0

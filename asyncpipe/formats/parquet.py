@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from asyncpipe.core.errors import FormatError
 from asyncpipe.formats import ranges
 from asyncpipe.formats.arrow_columns import DAMAGE, Columns
-from asyncpipe.formats.arrow_sizes import row_sizes
+from asyncpipe.formats.arrow_sizes import POINTER, row_sizes
 from asyncpipe.formats.partitions import Partition
 from asyncpipe.formats.ranges import AsFile, Fetcher, Range, Sequential
 from asyncpipe.formats.tables import (
@@ -26,6 +26,8 @@ from asyncpipe.formats.tables import (
     without_first,
 )
 
+Read = Callable[[int, int], Any]  # The bytes from one offset to another.
+
 _TAIL = 32 << 10  # Holds most footers, which saves a request.
 _MOST_BATCH_ROWS = 1 << 14
 _MOST_BATCH_CELLS = 3 << 17
@@ -33,6 +35,7 @@ _SMALLEST_BLOCK, _LARGEST_BLOCK = 256 << 10, 4 << 20
 _HARMLESS = 8  # A batch may turn out this many times as large as it was meant to be.
 _GROWTH = 8
 _FEW_ROWS = 1024  # Writers put at least so many values in a dictionary before they give it up.
+_SMALL_CHUNK = 2 << 20
 _SMALL_GROUP = 64 << 20
 _MOST_INFLATION = 1000
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}  # The others take 8 bytes.
@@ -57,6 +60,16 @@ class RowGroup(NamedTuple):
     chunks: list[Any]  # pyarrow's description of each leaf.
     ranges: list[Range]  # Of each leaf, in the file's order.
     decoded: int  # Bytes, if text is not repeated.
+    listed: int  # How many values stand in lists, where each takes at least a pointer.
+
+
+class _Plan(NamedTuple):
+    """How to decode one row group."""
+
+    rows: int  # In the first batch.
+    most: int  # In any.
+    is_uneven: bool  # The footer's averages may hide much, so each batch is sized by the last.
+    coded: list[int]  # The leaves to read as dictionaries, which hold a repeated text once.
 
 
 class Parquet(Decoder):
@@ -73,7 +86,7 @@ class Parquet(Decoder):
         self._unit = unit
         self._metadata, self._whole = _read_footer(file)
         metadata = self._metadata
-        schema = self._open(file, _nothing).schema_arrow
+        schema = self._open(file, _nothing, 0, []).schema_arrow
         self._columns = Columns(schema, columns, partitions)
         prefixes = tuple(f"{name}." for name in self._columns.stored)
         stored = map(metadata.schema.column, range(metadata.num_columns))
@@ -104,7 +117,8 @@ class Parquet(Decoder):
             for leaf, chunk in zip(self._leaves, chunks, strict=True)
         )
         spans = [(start, start + size + self._overread) for start, size in places]
-        return RowGroup(number, group.num_rows, chunks, spans, decoded)
+        listed = sum(max(0, chunk.num_values - group.num_rows) for chunk in chunks)
+        return RowGroup(number, group.num_rows, chunks, spans, decoded, listed)
 
     def extents(self, file: Fetcher, wanted: Callable[[int], int]) -> Iterator[Extent]:
         for group in map(self._describe, self._own):
@@ -129,7 +143,7 @@ class Parquet(Decoder):
             yield from without_first(given if each.number == group else 0, outputs)
 
     def _read_group(
-        self, file: Fetcher, group: RowGroup, read: Callable[[int, int], Any], limits: Limits
+        self, file: Fetcher, group: RowGroup, read: Read, limits: Limits
     ) -> Iterator[Rows | Lost]:
         seen = 0
         try:
@@ -139,14 +153,11 @@ class Parquet(Decoder):
                 read = self._read_whole
             elif _is_large(group, file):
                 read = _ColumnByColumn(file, group.ranges).read
-            for batch in self._batches(file, group, read, limits):
+            plan = self._plan(file, group, read, limits)
+            for batch in self._batches(file, group, read, plan, limits):
                 batch.validate(full=True)  # Or bad text would fail later, among good rows.
-                yield from self._columns.pieces(
-                    Rows(group.number, seen, batch),
-                    limits,
-                    self._unit,
-                    as_stored=group.rows > _FEW_ROWS,
-                )
+                rows = Rows(group.number, seen, batch)
+                yield from self._columns.pieces(rows, limits, self._unit, as_stored=not plan.coded)
                 seen += len(batch)
             if seen != group.rows:
                 raise FormatError(f"it should have {group.rows} rows, but has {seen}")
@@ -156,56 +167,53 @@ class Parquet(Decoder):
     def _read_whole(self, start: int, stop: int) -> Any:
         return memoryview(self._whole)[start:stop]
 
-    def _open(self, file: Fetcher, read: Callable[[int, int], Any], **options: Any) -> Any:
+    def _open(self, file: Fetcher, read: Read, buffer_size: int, coded: list[int]) -> Any:
         return pq.ParquetFile(
             AsFile(file.size, read),
             metadata=self._metadata,
             pre_buffer=False,
             page_checksum_verification=True,
-            **options,
+            buffer_size=buffer_size,
+            read_dictionary=coded,
         )
 
-    def _batches(
-        self, file: Fetcher, group: RowGroup, read: Callable[[int, int], Any], limits: Limits
-    ) -> Iterator[Any]:
+    def _plan(self, file: Fetcher, group: RowGroup, read: Read, limits: Limits) -> _Plan:
         """As many rows at a time as make a piece, and never so many that they could swell far."""
-        buffer_size = _SMALLEST_BLOCK if _is_large(group, file) else 0
-        harmless = _HARMLESS * limits.piece
-        most = min(_MOST_BATCH_ROWS, _MOST_BATCH_CELLS // (len(self._leaves) or 1), group.rows)
-        rows = min(most, limits.piece * group.rows // (group.decoded or 1))
-        if limits.rows:
-            rows = most = limits.rows
-        pairs = list(zip(self._leaves, group.chunks, strict=True))
-        # Text that is stored once may stand in every row.
-        risky = [
-            (leaf, chunk)
-            for leaf, chunk in pairs
-            if leaf.is_text and _worst_size(chunk, group) * most > harmless / len(pairs)
-        ]
-        coded = [(leaf, chunk) for leaf, chunk in risky if _has_dictionary(chunk)]
-        # Where the footer's averages may hide much, the first batches are small.
-        is_uneven = len(coded) < len(risky) or (
-            group.decoded > harmless and any(leaf.is_nested or leaf.is_text for leaf, _ in pairs)
+        harmless, pairs = (
+            _HARMLESS * limits.piece,
+            list(zip(self._leaves, group.chunks, strict=True)),
         )
-        kept_coded = []
-        if coded and group.rows <= _FEW_ROWS and not any(leaf.is_nested for leaf, _ in coded):
-            kept_coded = [leaf.number for leaf, _ in coded]
-        elif coded:
-            numbers = [leaf.number for leaf, _ in coded]
-            probe = self._open(file, read, read_dictionary=numbers, buffer_size=buffer_size).reader
-            worst = sum(
-                _longest(probe, group, leaf) * chunk.num_values / group.rows
-                for leaf, chunk in coded
-            )
-            most = min(most, int(harmless / (worst or 1)))
-        source = self._open(file, read, read_dictionary=kept_coded, buffer_size=buffer_size)
-        rows = self._in_units(1 if is_uneven else min(rows, most))
+        most = limits.rows or min(_MOST_BATCH_ROWS, _MOST_BATCH_CELLS // (len(pairs) or 1))
+        rows = limits.rows or limits.piece * group.rows // (group.decoded or 1)
+        is_uneven = group.decoded > harmless and any(
+            leaf.is_nested or leaf.is_text for leaf in self._leaves
+        )
+        coded, worst = [], 0.0
+        for leaf, chunk in pairs:
+            # Text that is stored once may stand in every row.
+            if not leaf.is_text or _worst_size(chunk, group) * most <= harmless / len(pairs):
+                continue
+            if any(name.startswith("DELTA") for name in chunk.encodings):
+                is_uneven = True  # pyarrow cannot read it as a dictionary.
+            elif group.rows <= _FEW_ROWS or chunk.total_uncompressed_size <= _SMALL_CHUNK:
+                coded.append(leaf.number)
+            else:  # Its dictionary would grow by each value that the writer left out of it.
+                probe = self._open(file, read, _buffer_size(group, file), [leaf.number])
+                worst += _longest(probe.reader, group, leaf) * chunk.num_values / group.rows
+        most = min(most, int(harmless / worst)) if worst else most
+        return _Plan(1 if is_uneven else min(rows, most), most, is_uneven, coded)
+
+    def _batches(
+        self, file: Fetcher, group: RowGroup, read: Read, plan: _Plan, limits: Limits
+    ) -> Iterator[Any]:
+        source = self._open(file, read, _buffer_size(group, file), plan.coded)
+        rows = self._in_units(plan.rows)
         for batch in source.iter_batches(
             rows, [group.number], self._columns.stored, use_threads=False
         ):
-            if is_uneven:
+            if plan.is_uneven:
                 fitting = limits.piece * len(batch) // (batch.nbytes or 1)
-                rows = self._in_units(min(most, _GROWTH * rows, fitting))
+                rows = self._in_units(min(plan.most, _GROWTH * rows, fitting))
                 source.reader.set_batch_size(rows)
             yield batch
 
@@ -256,12 +264,18 @@ def _is_large(group: RowGroup, file: Fetcher) -> bool:
     return ranges.size_of(group.ranges) > max(file.share, 2 * _SMALLEST_BLOCK * len(group.ranges))
 
 
+def _buffer_size(group: RowGroup, file: Fetcher) -> int:
+    """With 0, pyarrow asks for each column whole."""
+    return _SMALLEST_BLOCK if _is_large(group, file) else 0
+
+
 def _refusal(group: RowGroup, limits: Limits) -> str:
     """Why the footer alone shows that the group must not be decoded."""
-    if group.decoded <= _SMALL_GROUP:  # It does no harm to find the very rows that are too large.
+    total = max(group.decoded, POINTER * group.listed)
+    if total <= _SMALL_GROUP:  # It does no harm to find the very rows that are too large.
         return ""
-    if group.decoded // group.rows > limits.row:
-        return limits.too_large("its average row", group.decoded // group.rows)
+    if total // group.rows > limits.row:
+        return limits.too_large("its average row", total // group.rows)
     for chunk in group.chunks:
         # A page is inflated whole, and the footer does not say how many there are.
         size = chunk.total_uncompressed_size
@@ -275,11 +289,6 @@ def _worst_size(chunk: Any, group: RowGroup) -> float:
     """Of a row of text, if all its values repeat the longest that the chunk could hold."""
     repeats = any("DICTIONARY" in name or name == "DELTA_BYTE_ARRAY" for name in chunk.encodings)
     return float(repeats and chunk.total_uncompressed_size * chunk.num_values / group.rows)
-
-
-def _has_dictionary(chunk: Any) -> bool:
-    """Whether pyarrow can read it as one."""
-    return not any(name.startswith("DELTA") for name in chunk.encodings)
 
 
 def _longest(reader: Any, group: RowGroup, leaf: _Leaf) -> int:

@@ -30,8 +30,8 @@ class ReadRecordBatches(ReadTable):
     def to_block(self, data: Any) -> Block:
         return arrow.to_block(data) if self.needs.columns else arrow.to_rows(data)
 
-    def to_lasting_block(self, data: Any, texts: dict[Any, Any] | None) -> Block:
-        return arrow.to_lasting_block(data, texts)
+    def to_lasting_block(self, data: Any, texts: dict[Any, Any], *, is_swollen: bool) -> Block:
+        return arrow.to_lasting_block(data, texts, is_swollen=is_swollen)
 
     def rows_at_once(self, data: Any) -> int:
         return arrow.rows_at_once(data, as_rows=not self.needs.columns)

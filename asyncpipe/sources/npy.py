@@ -55,6 +55,6 @@ class ReadArrays(ReadTable):
     def to_block(self, data: Any) -> Block:
         return Slices(data)
 
-    def to_lasting_block(self, data: Any, texts: dict[Any, Any] | None) -> Block:
+    def to_lasting_block(self, data: Any, texts: dict[Any, Any], *, is_swollen: bool) -> Block:
         is_a_part = getattr(data.base, "nbytes", 0) > data.nbytes
         return Slices(data.copy() if is_a_part else data)

@@ -91,8 +91,10 @@ class ReadParquet(ReadRecordBatches):
             return super().to_block(data)
         return [arrow.to_arrays(data.slice(at, self.unit)) for at in range(0, len(data), self.unit)]
 
-    def to_lasting_block(self, data: Any, texts: dict[Any, Any] | None) -> Block:
-        return self.to_block(data) if self._in_batches else super().to_lasting_block(data, texts)
+    def to_lasting_block(self, data: Any, texts: dict[Any, Any], *, is_swollen: bool) -> Block:
+        if self._in_batches:
+            return self.to_block(data)
+        return super().to_lasting_block(data, texts, is_swollen=is_swollen)
 
     def rows_at_once(self, data: Any) -> int:
         if not self._in_batches:

@@ -112,7 +112,7 @@ class TableBlocks(FileBlocks):
                     piece.data.nbytes / piece.size * node.unit
                     > _SWOLLEN * entry.weight / entry.records
                 )
-                convert = partial(node.to_lasting_block, texts=texts if is_swollen else None)
+                convert = partial(node.to_lasting_block, texts=texts, is_swollen=is_swollen)
                 for part, block in node.converted(piece, convert, len):
                     records = -(-part.size // node.unit)
                     left -= records

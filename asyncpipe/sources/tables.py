@@ -51,8 +51,8 @@ class ReadTable(FileNode):
     def to_block(self, data: Any) -> Block:
         raise NotImplementedError
 
-    def to_lasting_block(self, data: Any, texts: dict[Any, Any] | None) -> Block:
-        """In memory of its own. `texts`, if given, is for keeping only one of each equal text."""
+    def to_lasting_block(self, data: Any, texts: dict[Any, Any], *, is_swollen: bool) -> Block:
+        """In memory of its own. `texts` is for keeping only one of each repeated text."""
         raise NotImplementedError
 
     def rows_at_once(self, data: Any) -> int:

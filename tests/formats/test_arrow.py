@@ -105,6 +105,7 @@ def test_a_cut_file_gives_whole_batches_and_then_a_fault(write, kind):
         assert ([row["n"] for row in rows], len(errors)) == (list(range(len(rows))), 1), size
 
 
+@pytest.mark.slow
 @KINDS
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_any_damage_is_a_format_error(write, kind, compression):

@@ -59,7 +59,7 @@ def small_blocks(monkeypatch):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.slow), 1, 2])
 def test_an_index_gives_the_same_rows_and_ranks_get_each_once(write, small_blocks, name, seed):
     (read, content), rng = FORMATS[name], random.Random(seed)
     edges = [0, *sorted(rng.choices(range(1, 120), k=3)), 120, 120]
@@ -108,6 +108,7 @@ def heavy(name, rows=1500):
     return arrow_of(table, name, 50)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["parquet", "file", "stream", "npy"])
 def test_what_crosses_the_network(name):
     with Server() as server:
@@ -132,6 +133,7 @@ def test_a_server_without_ranges():
         assert sorted(map(number, rows)) == list(range(50))
 
 
+@pytest.mark.slow
 def test_a_row_group_far_larger_than_the_window_is_read_once_and_never_held():
     rng = np.random.default_rng(0)
     table = {"n": range(8000), "blob": [rng.bytes(4000) for _ in range(8000)]}
@@ -171,9 +173,11 @@ def test_a_cut_file(write, name):
     assert rows == [*range(5 if name == "stream" else 0), 10, 11]
 
 
-def test_a_text_that_is_stored_once_is_held_once(write):
-    coded = pa.DictionaryArray.from_arrays([0] * 2000, ["a" * 10_000])
-    path = write(parquet_of({"text": coded}, store_schema=False))
+@pytest.mark.parametrize(
+    "options", [{}, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}]
+)
+def test_a_text_that_is_stored_once_is_held_once(write, options):
+    path = write(parquet_of({"text": ["a" * 10_000] * 2000}, **options))
     rows = list(ap.read_parquet(path, index=True).shuffle(seed=0))
     assert len({id(row["text"]) for row in rows}) < 10
 

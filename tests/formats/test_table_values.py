@@ -136,9 +136,9 @@ def test_row_sizes_count_each_use_of_a_value():
     views = pa.array(["x" * 50, None, "y"], pa.string_view())
     cases = [
         (coded, [100, 100, 0, 1]),
-        (pa.ListArray.from_arrays([0, 2, 2, 4], coded), [200, 0, 1]),
-        (pa.ListViewArray.from_arrays([0, 0, 3], [2, 1, 1], coded), [200, 100, 1]),
-        (pa.FixedSizeListArray.from_arrays(coded, 2), [200, 1]),
+        (pa.ListArray.from_arrays([0, 2, 2, 4], coded), [200, 0, 16]),
+        (pa.ListViewArray.from_arrays([0, 0, 3], [2, 1, 1], coded), [200, 100, 8]),
+        (pa.FixedSizeListArray.from_arrays(coded, 2), [200, 16]),
         (pa.StructArray.from_arrays([coded], ["c"]), [101, 101, 1, 2]),
         (views, [50, 0, 1]),
     ]
@@ -190,12 +190,15 @@ def test_memory_follows_decoded_size(write, kind):
     assert peak < 150  # Each is several hundred MiB as a whole.
 
 
-def test_repeated_text_is_decoded_in_small_pieces(write):
-    path = write(parquet_of({"x": repeated(6000, first=2000)}, store_schema=False))
+def check_small_pieces(path):
     before, peak = pa.total_allocated_bytes(), 0
     for _ in ap.read_parquet(path).iterate(memory_limit=16 << 20):
         peak = max(peak, pa.total_allocated_bytes() - before)
     assert peak < 60 << 20
+
+
+def test_repeated_text_is_decoded_in_small_pieces(write):
+    check_small_pieces(write(parquet_of({"x": repeated(6000, first=2000)}, store_schema=False)))
 
 
 @pytest.mark.slow
@@ -203,11 +206,26 @@ def test_repeated_text_is_decoded_in_small_pieces(write):
     ("column", "cause"),
     [
         (lambda: zeros(1, 20 << 20), "its average row takes"),
+        (lambda: pa.array([np.zeros(9 << 20, bool)]), "its average row takes"),
         (lambda: pa.array(["a" * (70 << 20), *"b" * 99]), "x, inflated from"),
     ],
-    ids=["list", "text"],
+    ids=["list", "flags", "text"],
 )
 def test_a_tiny_file_with_a_huge_row_is_refused_by_its_footer(tmp_path, column, cause):
     pq.write_table(pa.table({"x": column()}), tmp_path / "a", compression="zstd")
     rows, [error] = read_skipping(ap.read_parquet, tmp_path / "a", max_record_size=10 << 20)
     assert not rows and cause in error and "max_record_size=" in error
+
+
+def test_one_list_of_a_repeated_text_is_refused_before_it_is_spelled_out(write):
+    lists = pa.ListArray.from_arrays([0] * 2000 + [10_000], repeated(10_000, 200_000))
+    path = write(parquet_of({"x": lists}, store_schema=False))
+    rows, [error] = read_skipping(ap.read_parquet, path)
+    assert (len(rows), "a row takes 2,000,000,000 bytes" in error) == (1999, True)
+
+
+def test_text_whose_dictionary_was_given_up_is_decoded_in_small_pieces(write):
+    """The first value is long, and stands in the many rows that come before the unique ones."""
+    unique = pa.array([f"{n:0300}" for n in range(9000)])
+    texts = pa.chunked_array([["b" * 40_000] * 100] * 30 + [unique])
+    check_small_pieces(write(parquet_of({"x": texts})))
