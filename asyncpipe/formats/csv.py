@@ -8,13 +8,14 @@ from typing import Any
 
 from asyncpipe.core import checks
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
-from asyncpipe.formats.base import Fault, Job, Parse, Position, Source
-from asyncpipe.formats.csv_body import Column, Plan, SlabReader
+from asyncpipe.formats.base import Fault, Parse, Position, Source
+from asyncpipe.formats.csv_body import Column, Plan
+from asyncpipe.formats.csv_cutting import SLAB_BYTES, read_slabs
 from asyncpipe.formats.csv_header import DELIMITERS, Layout, find_layout
 from asyncpipe.formats.csv_non_data import learn_non_data_rows
-from asyncpipe.formats.csv_quotes import Dialect, first_row_end
+from asyncpipe.formats.csv_quotes import Dialect
 from asyncpipe.formats.csv_sample import Sample, Unclear
-from asyncpipe.formats.csv_slab import Flaw, find_rows
+from asyncpipe.formats.csv_slab import Flaw
 from asyncpipe.formats.csv_values import DATES, KNOWN, NUMBERS, Spelling
 from asyncpipe.formats.other_kinds import why_not_text
 from asyncpipe.formats.rows import column_names
@@ -23,11 +24,9 @@ from asyncpipe.formats.text import Text
 _SAMPLE_LINES = 64
 _SAMPLE_BYTES = 256 << 10
 _MOST_SAMPLE_LINES = 4096  # While it grows in search of a closing quote.
-_SLAB_BYTES = 1 << 20
-_BACKLOG_BYTES = 256 << 10  # At a time, of the text that gathered behind a stray quote.
 _SLAB_ROWS = 1 << 16  # Each has several offsets, which outweigh the text of a short one.
 _SPACED_HEADER = re.compile(rb'"[^"\r\n]*"(?: "[^"\r\n]*")+[\r\n]')  # From R's write.table.
-_JSON = re.compile(rb'\s*(?:\[\s*)?\{\s*"[^"\r\n]*"\s*:|\s*\[[^\r\n]*\]\s*\Z')
+_JSON = re.compile(rb'\s*(?:\[\s*)?\{\s*"[^"\r\n]*"\s*:|\s*\[ *["\[\d-][^\r\n]*+\s*\Z')
 _LINE_BREAK = re.compile(rb"\r\n|\r(?!\Z)|\n")
 _SEP_LINE = re.compile(rb'"?sep=([^\r\n"\x80-\xff])"?(?:\r\n?|\n)', re.IGNORECASE)  # Excel's.
 _MISQUOTED = (
@@ -86,7 +85,7 @@ class Csv(Text):
         if self.content:
             self.most_records = 1024
         else:
-            self.parses_off_loop, self.most_records, self.most_bytes = True, _SLAB_ROWS, _SLAB_BYTES
+            self.parses_off_loop, self.most_records, self.most_bytes = True, _SLAB_ROWS, SLAB_BYTES
         if self._quoted:  # A cache must tell it from None, which stored checkpoints spell alike.
             self.content += ("quoted",)
 
@@ -110,10 +109,6 @@ class Csv(Text):
         above = Position()
         try:
             above, delimiters, sample = yield from self._first_rows(source, head)
-            if cause := why_not_text(head):
-                raise Unclear(1 - above.line, cause)
-            if self._names is None and self._skip is None and _JSON.match(sample.text):
-                raise Unclear(1, _IS_JSON)
             layout = find_layout(
                 sample, delimiters,
                 quoted=self._quoted, escaped=self._escaped, names=self._names,
@@ -133,8 +128,9 @@ class Csv(Text):
             above = Position(above.offset + layout.header.end, above.line + layout.header.last_line)
         start = max(start, above)
         yield from source.resume(start)
-        del head[: start.offset], sample
-        yield from self._body(source, plan, head, start)
+        rest = bytes(head[start.offset :])
+        del head, sample
+        yield from read_slabs(source, plan, rest, start)
 
     def _first_rows(self, source: Source, head: bytearray) -> Parse[tuple[Position, str, Sample]]:
         """What `_preamble` finds, and the text after that. What is read is added to `head`."""
@@ -144,6 +140,10 @@ class Csv(Text):
             text, final = yield from _sample(source, head, lines + (self._skip or 0), most)
             above, delimiters = self._preamble(text)
             sample = Sample(text[above.offset :], final)
+            if cause := why_not_text(head):
+                raise Unclear(1, cause)
+            if self._names is None and self._skip is None and _JSON.match(sample.text):
+                raise Unclear(1, _IS_JSON)
             if final or len(text) > source.limit + 2:
                 return above, delimiters, sample
             count = len(sample.rows(Dialect(delimiters[0], self._quoted is not False)))
@@ -198,46 +198,6 @@ class Csv(Text):
             cells(NUMBERS), cells(DATES), others, layout.dialect.delimiter
         )
         return Plan(layout, columns, spelling, non_data, self._explain)
-
-    def _body(self, source: Source, plan: Plan, held: bytearray, start: Position) -> Parse[None]:
-        """`held` is the text from `start` up to the view."""
-        (offset, line), dialect = start, plan.layout.dialect
-        most = source.limit + len(b"\r\n")
-        is_open = False  # The first row did not end within the last slab.
-        while True:
-            # No row sees further than the limit, so none depends on how much has arrived.
-            final = source.ended and len(held) <= most
-            size = min(most, len(held) if len(held) <= 2 * _SLAB_BYTES else _BACKLOG_BYTES)
-            if is_open:
-                seen = held if len(held) <= most else held[:most]
-                size = first_row_end(seen, dialect, final) or 0
-            data = bytes(memoryview(held)[:size])
-            slab = find_rows(data, dialect, is_open or (final and size == len(held)))
-            if slab.ends.size:
-                reader = SlabReader(plan, slab, data, Position(offset, line))
-                yield Job(reader.read, slab.ends.size, slab.size)
-            del held[: slab.size]
-            offset, line = offset + slab.size, line + slab.line_count
-            if final and not held:
-                return
-            if slab.size:
-                is_ahead, is_open = len(held) > size - slab.size, False
-            else:
-                is_ahead, is_open = not is_open, True
-            if is_ahead:
-                continue
-            if is_open and len(held) >= most and (len(held) > most or (yield from source.fill())):
-                cause = source.too_large("the row, which may have a quote that is never closed,")
-                cause += ", and if quotes are plain text in it, pass quoted=False"
-                yield Fault(cause, offset, line + 1, last=True)
-                return
-            # A row that spans blocks is scanned again only each time that it has doubled.
-            goal = min(2 * len(held), most) if is_open else 0
-            while (yield from source.fill()):
-                held += (part := source.view[: most - len(held)] if is_open else source.view)
-                source.advance(len(part))
-                if len(held) >= goal:
-                    break
 
     def _explain(self, cause: str | Flaw) -> str:
         if isinstance(cause, str):

@@ -45,7 +45,7 @@ def looks_like_data(header: Row, body: list[Row]) -> bool:
     """Whether each column of numbers or dates has one more of them where its name should be."""
     if not header.cells[0].strip():  # The place of an index, above which pandas may count 0, 1, 2.
         return False
-    tops, years_below = [], False
+    tops, years_below, are_whole = [], False, True
     for top, *below in zip(header.cells, *(row.cells for row in body), strict=False):
         values = [cell.strip() for cell in below if not is_missing(cell)]
         kinds = set(map(_kind, values)) if body else {_kind(top.strip())}
@@ -55,7 +55,10 @@ def looks_like_data(header: Row, body: list[Row]) -> bool:
             return False
         tops.append(top.strip())
         years_below |= bool(values) and all(map(_YEAR.fullmatch, values))
-    counts = tops == list(map(str, range(len(tops)))) and len(tops) >= min(3, len(header.cells))
+        are_whole &= all(map(str.isdecimal, values))
+    # pandas numbers columns that have no names, but a list of edges may well start with 0,1.
+    fewest = 4 if are_whole else min(3, len(header.cells))
+    counts = tops == list(map(str, range(len(tops)))) and len(tops) >= fewest
     are_years = all(map(_YEAR.fullmatch, tops)) and not years_below
     return bool(tops) and not counts and not are_years and (bool(body) or _has_decimals(tops))
 

@@ -49,6 +49,7 @@ def test_lists_of_ids_do_not_suggest_decimal_commas():
         "5,0,0,0\n0,0,0,255\n",
         "1,Ann\n2,Bob\n",
         "0,cat\n1,dog\n",
+        "0,1\n0,2\n",
         "1999,Ann\n2001,Bob\n",
         "0,5;1,5\n2,5;NA\n3;4,25\n",
         "2024-01-31,x\n2024-02-01,y\n",
@@ -70,7 +71,8 @@ def test_headers_with_numbers_in_them(header):
 
 
 def test_a_header_that_counts_or_that_the_user_names_is_one():
-    assert read("0,1,2\n5,6,7\n") == [{"0": "5", "1": "6", "2": "7"}]
+    assert read("0,1,2\n5,6,7.5\n") == [{"0": "5", "1": "6", "2": "7.5"}]
+    assert list(read("0,1,2,3\n5,6,7,8\n")[0]) == [*"0123"]
     assert read("nm,400.5\nx,1.5\n", types={"400.5": float}) == [{"nm": "x", "400.5": 1.5}]
 
 
@@ -192,8 +194,8 @@ def test_untidy_tabs_and_escapes_do_not_depend_on_blocks_or_slabs(seed, monkeypa
     data = b"a\tb\n" + b"1\t2\n" * 8 + b"".join(rng.choices(pieces, k=25))
     reader, limit = form(escaped=bool(seed % 2)), rng.choice([16, 1000])
     whole = check_any_cut(reader, data, rng, every=2, limit=limit)
-    monkeypatch.setattr("asyncpipe.formats.csv._SLAB_BYTES", 2)
-    monkeypatch.setattr("asyncpipe.formats.csv._BACKLOG_BYTES", 5)
+    monkeypatch.setattr("asyncpipe.formats.csv_cutting.SLAB_BYTES", 2)
+    monkeypatch.setattr("asyncpipe.formats.csv_cutting._BACKLOG_BYTES", 5)
     assert parse(reader, data, limit=limit) == whole
 
 

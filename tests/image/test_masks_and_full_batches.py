@@ -10,6 +10,7 @@ from asyncpipe.image import ImageError
 from tests.image.pictures import encode, picture
 from tests.image.test_formats import mask_of
 from tests.image.test_stage import AUGMENT, FILES, SIZE
+from tests.support import assert_resumes_everywhere
 
 
 def segmented(seed):
@@ -110,3 +111,18 @@ def test_full_batches_as_tensors():
 def test_rows_that_cannot_share_a_batch_are_an_error(make):
     with pytest.raises(ElementError, match="drop_remainder=False"):
         list(decoded([1], between=lambda batch: batch | {"own": make(batch["id"])}))
+
+
+def test_full_batches_resume_under_stages_that_replay_them():
+    def make():
+        return decoded([1, 4, 5]).map(lambda b: b["id"].tolist()).shuffle(3, seed=0).repeat(2)
+
+    assert_resumes_everywhere(make)
+
+
+@pytest.mark.slow
+def test_full_batches_from_a_worker_and_a_cache(tmp_path):
+    expected = plain(decoded([1, 4]).iterate(epoch=0))
+    assert plain(decoded([1, 4]).prefetch(executor="process").iterate(epoch=0)) == expected
+    fixed = decoded([1, 4], crop=None, flip=False, brightness=0)
+    assert plain(fixed.cache(tmp_path)) == plain(fixed.cache(tmp_path)) == plain(fixed)
