@@ -115,11 +115,19 @@ def _on_disk(root: str) -> _Classes:
     found: _Classes = {"": []}
     for name in sorted(filter(_is_class, os.listdir(root))):
         if os.path.isdir(path := os.path.join(root, name)):
-            os.scandir(path).close()  # A glob would pass over a folder that is forbidden.
-            found[name] = sorted(filter(_is_image, folders.on_disk(os.path.join(path, "**"))))
+            found[name] = _images_in(path)
         elif _is_image(name):
             found[""].append(path)
     return found
+
+
+def _images_in(path: str) -> list[str]:
+    """Most classes have no folders of their own, and then need no glob."""
+    with os.scandir(path) as listed:
+        entries = [entry for entry in listed if entry.name[0] != "."]
+    if any(map(os.DirEntry.is_dir, entries)):
+        return sorted(filter(_is_image, folders.on_disk(os.path.join(path, "**"))))
+    return sorted([entry.path for entry in entries if entry.name.lower().endswith(SUFFIXES)])
 
 
 def _is_image(path: str) -> bool:

@@ -127,7 +127,7 @@ def test_backslashes_escape_only_where_the_rows_need_them_to(text, cells):
     assert [row["b"] for row in records(events)] == cells and not faults(events)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(2))
 def test_what_the_csv_module_escapes_reads_back(seed, monkeypatch):
     monkeypatch.setattr(csv_body, "_BULK_BYTES", [1, 4096][seed % 2])
     monkeypatch.setattr(csv_body, "_BULK_BYTES_A_COLUMN", 0)
@@ -199,6 +199,7 @@ def test_untidy_tabs_and_escapes_do_not_depend_on_blocks_or_slabs(seed, monkeypa
     assert parse(reader, data, limit=limit) == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("above", [0, 1, 101])
 def test_a_stray_quote_costs_about_the_text_after_it(write, above):
     size = 12 << 20

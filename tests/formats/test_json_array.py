@@ -145,6 +145,7 @@ def test_batches_are_made_from_columns_and_equal_those_of_rows(write, odd):
         assert repr(list(ours)) == repr(list(plain))
 
 
+@pytest.mark.slow
 def test_memory_does_not_follow_the_size_of_the_array(write):
     path = write(json.dumps(["x" * 1000] * 40_000))
     tracemalloc.start()

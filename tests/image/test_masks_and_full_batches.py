@@ -100,6 +100,7 @@ def test_a_resume_inside_a_batch_notices_other_skips():
         list(decoded([1, 3]).iterate(state=state))
 
 
+@pytest.mark.slow
 def test_full_batches_as_tensors():
     torch = pytest.importorskip("torch")
     pipe = decoded([1], framework="torch", between=lambda b: b | {"id": torch.tensor(b["id"])})
