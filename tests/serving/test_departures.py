@@ -83,11 +83,12 @@ async def test_no_call_starts_after_a_wait_for_the_rate(is_async):
     async def later(x):
         calls.append(x)
 
-    limit.pause(0.2)
+    limit.pause(1000)
     pipe = ap.requests().map(later if is_async else calls.append, rate=limit, concurrency=4)
     async with pipe.serve() as service:
         await asyncio.gather(*(service(x, timeout=0.02) for x in range(9)), return_exceptions=True)
-        await service("stays")
+        limit._next = 0  # The pause is over, which only a call that begins to wait now can see.
+        await service("stays", timeout=20)
     assert calls == ["stays"]
 
 

@@ -245,3 +245,32 @@ def test_under_uvloop():
             return await first(50, run)
 
     assert uvloop.run(main()) == list(range(50))
+
+
+async def test_a_function_may_iterate_another_run(live):
+    async with live(filled(20)).map(passed).iterate() as inner:
+
+        async def paired(x):
+            return x, await anext(inner)
+
+        async with live(filled(20)).map(paired).iterate() as run:
+            assert await first(20, run) == [(x, x) for x in range(20)]
+
+
+def test_the_end_of_asyncio_run_ends_a_call_that_would_be_skipped():
+    ended, runs = [], []
+
+    async def fn(x):
+        try:
+            return x < 3 or await asyncio.Event().wait()
+        finally:
+            ended.append(x)
+
+    async def main():
+        runs.append(run := ap.from_queue(filled(9)).map(fn, on_error="skip").iterate())
+        await first(3, run)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(run), 0.01)
+
+    asyncio.run(main(), debug=True)
+    assert ended == [0, 1, 2, 3]
