@@ -51,6 +51,13 @@ def files(part, n):
     return list(islice(cycle(_paths(part)), n // per_file))
 
 
+def indexed(read, paths):
+    """A reader with its index built, and kept beside the corpus."""
+    records = read(paths, index=ROOT / "_corpus.index")
+    len(records)
+    return records
+
+
 def files_of_size(part, n, count=4):
     """The paths of `count` files like those of a part, but with n items among them."""
     name = f"{part}-{count}x{n // count}"

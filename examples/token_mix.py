@@ -1,6 +1,6 @@
 """A weighted mix of JSONL and Parquet from S3, packed into token batches, stopped and resumed.
 
-    pip install ".[arrow,cloud]" "moto[server]"
+    pip install ".[cloud]" "moto[server]"
     python examples/token_mix.py
 
 It starts an S3 server on loopback (moto's) and fills it from Python's own standard library: the
@@ -33,13 +33,14 @@ def tokenize(row: dict) -> np.ndarray:
     return np.frombuffer(row["text"].encode(), np.uint8).astype(np.int32)
 
 
-def token_batches(storage: ap.Storage) -> ap.Pipeline:
-    prose = ap.read_jsonl("s3://corpus/prose/*.jsonl.gz", storage=storage)
-    code = ap.read_parquet("s3://corpus/code/*.parquet", storage=storage, columns=["text"])
+def token_batches(storage: ap.Storage, ranks: int = 1, rank: int = 0) -> ap.Pipeline:
+    prose = ap.read_jsonl("s3://corpus/prose/", storage=storage, index=True)
+    code = ap.read_parquet("s3://corpus/code/", storage=storage, index=True, columns=["text"])
+    sources = [
+        each.shuffle(seed=0).shard(ranks, rank).repeat().map(tokenize) for each in (prose, code)
+    ]
     return (
-        ap.mix([prose.repeat(), code.repeat()], [0.7, 0.3], seed=0)
-        .shuffle(64, seed=0)
-        .map(tokenize)
+        ap.mix(sources, [0.7, 0.3], seed=0, cost=len)  # Shares of tokens, not of documents.
         .pack(1024, eos=EOS)
         .batch(8)
         .prefetch(executor="process")
@@ -48,7 +49,8 @@ def token_batches(storage: ap.Storage) -> ap.Pipeline:
 
 def main() -> None:
     with demo_bucket() as options:
-        batches = token_batches(ap.Storage(options=options))
+        storage = ap.Storage(options=options)
+        batches = token_batches(storage)
         with batches.iterate() as run:
             first = list(islice(run, STEPS))
             checkpoint = json.dumps(run.state_dict())
@@ -59,6 +61,10 @@ def main() -> None:
         with batches.iterate(state=json.loads(checkpoint)) as run:
             same = np.array_equal(next(run)["tokens"], following["tokens"])
         print(f"a checkpoint of {len(checkpoint)} bytes resumes with the same next batch: {same}")
+
+        for rank in range(2):  # Each new rank is given the states of all the old ones.
+            with token_batches(storage, 2, rank).iterate(state=[json.loads(checkpoint)]) as run:
+                print(f"rank {rank} of 2 goes on with a batch of {next(run)['tokens'].shape}")
 
 
 @contextlib.contextmanager

@@ -39,10 +39,8 @@ def decode(sample):
 
 def training_batches(shards, executor):
     return (
-        ap.list_files(shards)
-        .shuffle(seed=0)
-        .interleave(ap.read_webdataset, cycle_length=4)
-        .shuffle(1000, seed=0)
+        ap.read_webdataset(shards, index=True)
+        .shuffle(seed=0)  # Over all samples of all shards.
         .map(decode, executor=executor)
         .batch(32)
         .prefetch(executor="process", device="auto")  # The stages above run in a worker.

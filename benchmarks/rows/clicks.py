@@ -16,13 +16,13 @@ SHUFFLE = 100_000
 _TF_BLOCK = 4096  # tf.data is quickest when it parses many lines in one call.
 
 
-def job(name, suffix, least, read, variant, layout, batch, files):
+def job(name, suffix, least, read, variant, layout, batch, files, buffer=SHUFFLE):
     """A row with asyncpipe entered, and a function from n to its paths."""
     part = f"{layout}-{suffix}"
     row = Row(
         **named(name, variant),
         about=f"{suffix} of {len(columns.types(layout))} columns ({layout}), "
-        f"shuffle({SHUFFLE:_}), batch({batch})",
+        f"{f'shuffle({buffer:_})' if buffer else 'index=True, shuffle()'}, batch({batch})",
         size=files * corpus.per_file(part),
         step=corpus.per_file(part),
         data=[part],
@@ -32,7 +32,7 @@ def job(name, suffix, least, read, variant, layout, batch, files):
         targets=[times_best(least), of_limit()],
     )
     paths = partial(corpus.files, part)
-    row.ours(lambda n: read(paths(n)).shuffle(SHUFFLE, seed=0).batch(batch), needs="pyarrow")
+    row.ours(lambda n: read(paths(n)).shuffle(buffer, seed=0).batch(batch), needs="pyarrow")
     return row, paths
 
 
@@ -111,8 +111,12 @@ def enter_tf_data(row, types, paths, batch):
         return lambda: blocks.batches(parsed.as_numpy_iterator(), batch)
 
 
-def parquet_row(variant="", layout="clicks", batch=4096, files=16):
-    row, paths = job("clicks", "parquet", 0.6, ap.read_parquet, variant, layout, batch, files)
+def parquet_row(variant="", layout="clicks", batch=4096, files=16, *, indexed=False):
+    if indexed:
+        read = partial(corpus.indexed, ap.read_parquet)
+        row, paths = job("clicksindexed", "parquet", 1, read, variant, layout, batch, files, None)
+    else:
+        row, paths = job("clicks", "parquet", 0.6, ap.read_parquet, variant, layout, batch, files)
     enter_hugging_face(row, "parquet", paths, batch, SHUFFLE, share=1 / files)
     enter_polars(row, lambda polars, path: polars.read_parquet(path), paths, batch)
     enter_pyarrow(row, blocks.parquet_blocks, paths, batch)
@@ -131,8 +135,10 @@ def csv_row(variant="", layout="clicks", batch=4096, files=8):
     return row
 
 
-parquet, commas = parquet_row(), csv_row()
+parquet, indexed, commas = parquet_row(), parquet_row(indexed=True), csv_row()
 VARIANTS = [
+    parquet_row("narrow", "narrow", files=96, indexed=True),
+    parquet_row("mixed", "mixed", files=16, indexed=True),
     parquet_row("narrow", "narrow", files=96),
     parquet_row("wide", "wide", files=16),
     parquet_row("mixed", "mixed", files=16),
