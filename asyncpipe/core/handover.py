@@ -211,6 +211,9 @@ async def _paying(node: Node, context: Context, state: State, note: _Note) -> St
             async for items, after, _ in stream:
                 yield Chunk(items, partial(_state, state, rest, after))
                 del items
+    if not note.is_consumers:  # The next stages have done their own work, and must go on to.
+        node = node.copy()
+        node.fusion = None
     async with aclosing(node.resume(context, state)) as stream:
         async for chunk in stream:
             yield chunk

@@ -1,16 +1,18 @@
 """Resharding a stage that holds elements, and resumes by a `Replay` of its input."""
 
-from collections.abc import Callable
 from contextlib import aclosing
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from asyncpipe.core import handover
-from asyncpipe.core.chunk import State, Stream
+from asyncpipe.core.chunk import Chunk, State, Stream, counted, tagged
 from asyncpipe.core.context import Context
-from asyncpipe.core.handover import Change
+from asyncpipe.core.handover import ENDED, Change, Debt
 from asyncpipe.core.history import without_note
 from asyncpipe.core.node import Node
 from asyncpipe.core.replay import Bookmark
+
+AnyNode = TypeVar("AnyNode", bound=Node)
 
 
 def newest_state(saved: State) -> State:
@@ -53,10 +55,18 @@ class Until(Node):
                 left -= min(left, len(chunk.items))
 
 
-def up_to_newest(node: Node, saved: State) -> Node:
-    """The stage, with an input that ends where the bookmark does."""
+def bookmark_in(state: State) -> State:
+    return without_note(state)[0][0]
+
+
+def newest_states(states: list[State]) -> list[State]:
+    return handover.parts_of(states, lambda state: newest_state(state[0]))
+
+
+def up_to_newest(node: AnyNode, state: State) -> AnyNode:
+    """The stage, with an input that ends where the state's bookmark does."""
     twin = node.copy()
-    twin.inputs = (Until(node.source, stretch(saved)),)
+    twin.inputs = (Until(node.source, stretch(bookmark_in(state))),)
     return twin
 
 
@@ -67,23 +77,36 @@ class Holding(Node):
     """
 
     def owes(self, state: State) -> bool:
-        return state is not None and stretch(_bookmark(state)) > 0
+        return state is not None and stretch(bookmark_in(state)) > 0
 
     def hand_over(self, states: list[State], change: Change) -> State:
-        return self.hand_over_through(handover.convert, states, change)
-
-    def hand_over_through(
-        self,
-        convert: Callable[[Node, list[State], Change], State],
-        states: list[State],
-        change: Change,
-    ) -> State:
-        inputs = handover.parts_of(states, lambda state: newest_state(state[0]))
-        return [starting_at(convert(self.source, inputs, change))]
+        return [starting_at(handover.convert(self.source, newest_states(states), change))]
 
     def leftovers(self, context: Context, state: State) -> Stream:
-        return context.open_ahead(up_to_newest(self, _bookmark(state)), state, len(self.inputs))
+        return context.open_ahead(up_to_newest(self, state), state, 1)
 
 
-def _bookmark(state: State) -> State:
-    return without_note(state)[0][0]
+class Gathering(Node):
+    """A `Holding` stage that would give what it holds in short groups, so it takes that back."""
+
+    takes_back = True
+
+    async def held(self, context: Context, state: State) -> list[Any]:
+        """The elements of its input, or their rests, that it holds at this state."""
+        raise NotImplementedError
+
+    def hand_over(self, states: list[State], change: Change) -> State:
+        debts = self.debts(states, change)
+        return [starting_at(handover.convert_input(self, newest_states(states), debts, change))]
+
+    def debts(self, states: list[State], change: Change) -> list[Debt]:
+        return [
+            Debt(change.former(self.source, rank), [state, 0])
+            for rank, state in enumerate(states)
+            if state is not None and state is not ENDED and stretch(bookmark_in(state))
+        ]
+
+    async def leftovers(self, context: Context, state: State) -> Stream:
+        saved, given = state
+        if elements := (await up_to_newest(self, saved).held(context, saved))[given:]:
+            yield Chunk(elements, partial(tagged, saved, partial(counted, given)))

@@ -78,6 +78,7 @@ def head_of(rng, first, second, number):
     a, b = first.shuffle(seed=1, **options), second.shuffle(seed=2, **options)
     size, total = len(first), len(first) + len(second)
     ours, both = list(range(size)), list(range(total))
+    joined = ap.concatenate(first, second).shuffle(seed=0, **options)
     return rng.choice([
         (lambda *r: a.shard(*r).map(number), ours),
         (lambda *r: first.shard(*r).map(number), ours),
@@ -89,11 +90,12 @@ def head_of(rng, first, second, number):
         (lambda *r: a.map(number).filter(lambda n: n % 3).shard(*r), [n for n in ours if n % 3]),
         (lambda *r: ap.concatenate(a, b).shard(*r).map(number), both),
         (lambda *r: ap.concatenate(a.shard(*r), b.shard(*r)).map(number), both),
-        (lambda *r: ap.concatenate(first, second).shuffle(seed=0, **options).shard(*r).map(number), both),
+        (lambda *r: joined.shard(*r).map(number), both),
         (lambda *r: ap.zip(first.shard(*r), ap.range(size).shard(*r)).map(
             lambda pair: 2 * pair[1] - number(pair[0])), ours),
         (lambda *r: ap.mix([a, b], [3, 1], seed=0, stop="all").shard(*r).map(number), both),
-        (lambda *r: ap.mix([a.shard(*r).repeat(2), b.shard(*r)], stop="all").map(number), ours + both),
+        (lambda *r: ap.mix([a.shard(*r).repeat(2), b.shard(*r)], stop="all").map(number),
+         ours + both),
         (lambda *r: ap.mix([a.shard(*r), b.shard(*r)], stop="all", cost=number).map(number), both),
     ])  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""`concatenate`, `zip`, `enumerate` and `repeat` stay indexed, and `sample` draws from any index."""
+"""`concatenate`, `zip`, `enumerate` and `repeat` stay indexed, and `sample` draws by index."""
 
 import random
 from itertools import islice
