@@ -222,7 +222,7 @@ def test_what_was_held_joins_the_new_ranks_full_batches_and_rows():
     packed = through_changes(rows, [4, 1], lambda: 3)
     assert all(row["segment_ids"].all() for row in packed)
     assert len(packed) == len(all_tokens(range(400))) // 16
-    assert [len(batch) for batch in through_changes(batches, [4, 1], lambda: 3)] == [5] * 79
+    assert [len(batch) for batch in through_changes(batches, [4, 1], lambda: 3)] == [5] * 80
 
 
 @pytest.mark.parametrize("cost", [None, lambda n: 1 + n % 3])
