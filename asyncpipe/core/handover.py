@@ -38,7 +38,7 @@ class Former(NamedTuple):
     ranks: int = 0
     rank: int = 0
     weights: Sequence[list[float]] = ()  # Of each mix, in the order of `walk`.
-    seeds: Sequence[int] = ()  # Those that were drawn, in the same order.
+    seeds: Sequence[int] = ()  # In the same order. Each rank may have drawn its own.
 
 
 class Change(NamedTuple):
@@ -48,7 +48,7 @@ class Change(NamedTuple):
     ranks: int
     rank: int
     old_weights: Mapping[Node, list[float]]
-    old_seeds: Sequence[Mapping[Any, int]]  # For each of the states.
+    old_seeds: Sequence[Mapping[Seed, int]]  # The drawn ones, for each of the states.
     dealt: int
     version: int
 
@@ -62,7 +62,8 @@ class Change(NamedTuple):
 
     def former(self, node: Node, rank: int) -> Former:
         weights = [self.old_weights[mix] for mix in mixes(node)]
-        seeds = [self.old_seeds[rank][each.seed] for each in node.walk() if _is_drawn(each.seed)]
+        drawn = self.old_seeds[rank]
+        seeds = [drawn.get(each.seed, each.seed.value) for each in node.walk() if each.seed]
         return Former(self.old_ranks, rank, weights, seeds)
 
     def for_one(self) -> Change:
@@ -74,10 +75,6 @@ def mixes(node: Node) -> list[Node]:
     return [each for each in node.walk() if each.kind == "mix"]
 
 
-def _is_drawn(seed: Seed | None) -> bool:
-    return seed is not None and seed.drawn
-
-
 def as_before(node: Node, former: Former) -> Node:
     """A copy of the stages up to `node`, as they were."""
     weights, seeds = iter(former.weights), iter(former.seeds)
@@ -87,7 +84,7 @@ def as_before(node: Node, former: Former) -> Node:
         twin.inputs, twin.fusion = tuple([rebuilt(source) for source in node.inputs]), None
         if node.kind == "mix":
             twin.settings = node.settings | {"weights": next(weights)}
-        if _is_drawn(node.seed):
+        if node.seed:
             twin.seed = Seed(next(seeds))
         if former.ranks and node.traits.shards:
             twin.declare(shards=(former[:2],))
