@@ -24,7 +24,7 @@ from asyncpipe.core import checks
 from asyncpipe.core.checks import AUTOTUNE, Autotune
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.faults import OnError
-from asyncpipe.core.node import Node, Plan, describe
+from asyncpipe.core.node import Node, Plan, describe, found_length
 from asyncpipe.elements.columns import Column, Columns, adapt, check_arity
 from asyncpipe.elements.packing import Fillers
 from asyncpipe.elements.padding import Padding
@@ -981,9 +981,11 @@ class Pipeline(Plan, Generic[T]):
             return await run._collect()
 
     def __len__(self) -> int:
-        length = self._node.length
+        length = found_length(self._node)
         if length is None or length == math.inf:
             why = "is endless" if length else "has a length that only running it can tell"
+            if not length and self._node.could_have_index:
+                why += ". A reader with index=True knows how many records it has"
             raise ArgumentTypeError(f"this pipeline {why}")
         return int(length)
 

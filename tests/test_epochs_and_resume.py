@@ -145,16 +145,16 @@ def test_resharding_is_refused_where_it_is_not_exact():
     def states(make, steps):
         return [state_after(make(2, rank), steps[rank], epoch=0)[1] for rank in range(2)]
 
-    with pytest.raises(ap.StateError, match="not level"):
-        job(3, 0).iterate(state=states(job, [1, 2]))
     with pytest.raises(ap.StateError, match="every rank's"):
         job(3, 0).iterate(state=states(job, [1, 1])[0])
     for make in (
-        lambda n, rank: ap.range(50).shard(n, rank).filter(bool),
-        lambda n, rank: ap.range(50).shard(n, rank).shuffle(seed=0),
-        lambda n, rank: ap.from_iterable(lambda: range(50)).shard(n, rank),
+        lambda n, rank: ap.range(50).shard(n, rank).window(3, 1),
+        lambda n, rank: ap.range(50).shard(n, rank).shuffle(),
+        lambda n, rank: ap.range(50).shard(n, rank).cache(),
+        lambda n, rank: ap.mix([ap.range(50).shard(n, rank), ap.range(50)], [1, 9], seed=0),
+        lambda n, rank: ap.zip(ap.range(50).shard(n, rank).map(abs), ap.range(50)),
     ):
-        with pytest.raises(ap.StateError, match="as many ranks as before"):
+        with pytest.raises(ap.StateError, match="Resume the pipeline as it was"):
             make(3, 0).iterate(state=states(make, [2, 2]))
 
 

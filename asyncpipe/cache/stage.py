@@ -61,6 +61,9 @@ class Cache(Node):
         self.declare_replay()
         self.declare(varies="", needs_epoch="", ignores_epoch="", reshuffled=False, live=False)
 
+    def measure(self) -> float | None:
+        return self.source.length
+
     async def run(self, context: Context, state: State) -> Stream:
         context = context.descend(epoch=0, numbered=True, path=(), rounds=0, replayed=True)
         log = context.files_read = FileLog(context.files_read)

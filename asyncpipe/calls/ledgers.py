@@ -1,14 +1,15 @@
 """The position of a stream of calls: which of its inputs have been delivered."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from asyncpipe.core import handover
 from asyncpipe.core.chunk import After, Chunk, State, spaced
 from asyncpipe.core.context import Context, Input
-from asyncpipe.core.history import without_note
+from asyncpipe.core.handover import Change
 from asyncpipe.core.node import Node
 from asyncpipe.core.randomness import scramble
 from asyncpipe.core.replay import Replay, bookmark
@@ -42,11 +43,19 @@ class _InOrderState(NamedTuple):
     dropped: int = 0  # A hash of their positions, so that a replay notices if others are dropped.
 
 
-def reshard_through(source: Node, states: list[State], dealt: int) -> tuple[int, State]:
-    """`Node.reshard` for a stage whose state is an `InOrder` over `source`."""
-    inner = [state and _InOrderState(*without_note(state)[0]).upstream for state in states]
-    dealt, upstream = source.reshard(inner, dealt)
-    return dealt, upstream and _InOrderState(upstream=upstream)
+def hand_over_in_order(states: list[State], convert: Callable[[list[State]], State]) -> State:
+    """For a state that is an `InOrder`'s. Its count goes on, so that no random draw comes twice."""
+    done = max([_InOrderState(*each).done for each in handover.started(states)], default=0)
+    return _InOrderState(done, convert(handover.parts_of(states, input_state)))
+
+
+def hand_over_calls(source: Node, states: list[State], change: Change) -> State:
+    """The same, where the calls are on the elements of `source`."""
+    return hand_over_in_order(states, lambda inputs: handover.convert(source, inputs, change))
+
+
+def input_state(state: State) -> State:
+    return _InOrderState(*state).upstream
 
 
 class InOrder:

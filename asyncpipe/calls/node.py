@@ -8,13 +8,15 @@ from typing import Any
 
 from asyncpipe.calls.function import Function
 from asyncpipe.calls.job import is_async
-from asyncpipe.calls.ledgers import reshard_through
+from asyncpipe.calls.ledgers import hand_over_calls
 from asyncpipe.calls.options import Calls
 from asyncpipe.calls.per_worker import PerWorker, Replicas
 from asyncpipe.calls.stream import call_each
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
+from asyncpipe.core.handover import Change
+from asyncpipe.core.holding import Holding
 from asyncpipe.core.node import Node
 from asyncpipe.core.traits import Needs
 from asyncpipe.elements.batched import Batched
@@ -30,7 +32,7 @@ def function_name(fn: Callable[..., Any]) -> str:
     return str(getattr(fn, "__name__", type(fn).__name__)).replace("<lambda>", "lambda")
 
 
-class Calling(Node):
+class Calling(Holding):
     """Declares what follows from `map`'s options. Its `run` returns `self.call_each(...)`."""
 
     servable = True
@@ -60,10 +62,10 @@ class Calling(Node):
         self.is_async = is_async(self._make or inner)
         calls.check_fits(is_async=self.is_async, on_device=source.traits.device is not None)
         self.name = calls.name or f"{self.kind}({function_name(fn)})"
-        self.length = source.length if self.one_for_one and calls.on_error == "raise" else None
+        self.length = self.measure()
         self.bounded = calls.buffer_size is not None
-        self.reshards = self.one_for_one and calls.ordered
-        self.splits = self.reshards and calls.on_error == "raise" and calls.rate is None
+        is_exact = self.one_for_one and calls.ordered and calls.on_error == "raise"
+        self.splits = is_exact and calls.rate is None
         self.declare(makes_calls=True)
         if calls.works_ahead:
             self.declare_buffer()
@@ -125,8 +127,16 @@ class Calling(Node):
             return Needs(most_ahead=calls.buffer_size, most=most, buffered=True)
         return needs.passed_on()._replace(most=most)
 
-    def reshard(self, states: list[State], dealt: int) -> tuple[int, State]:
-        return reshard_through(self.source, states, dealt)
+    def measure(self) -> float | None:
+        return self.source.length if self.one_for_one and self.calls.on_error == "raise" else None
+
+    def owes(self, state: State) -> bool:
+        return not self.calls.ordered and super().owes(state)
+
+    def hand_over(self, states: list[State], change: Change) -> State:
+        if self.calls.ordered:
+            return hand_over_calls(self.source, states, change)
+        return super().hand_over(states, change)
 
 
 def keyed(

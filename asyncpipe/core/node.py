@@ -95,14 +95,7 @@ class Node:
 
     def hand_over(self, states: list[State], change: Change) -> State:
         """This rank's state, from those of the ranks before it. See `core/handover.py`."""
-        if self.reshards:
-            return self.reshard(states, change)[1]  # type: ignore[arg-type]
         raise handover.refusal(f"{self.name} cannot hand over where it stands")
-
-    reshards = False
-
-    def reshard(self, states: list[State], dealt: int) -> tuple[int, State]:
-        return dealt, handover.convert(self, states, dealt)  # type: ignore[arg-type]
 
     def owes(self, state: State) -> bool:
         """Whether it holds elements there, which `leftovers` gives."""

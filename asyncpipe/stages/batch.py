@@ -9,17 +9,19 @@ import numpy as np
 from asyncpipe.calls.around import around_calls
 from asyncpipe.calls.function import Function
 from asyncpipe.calls.job import is_async
-from asyncpipe.calls.ledgers import reshard_through
+from asyncpipe.calls.ledgers import hand_over_in_order
 from asyncpipe.calls.node import keyed
 from asyncpipe.calls.options import Calls
 from asyncpipe.calls.runners import LightOrThreadRunner
 from asyncpipe.calls.stream import call_each
-from asyncpipe.core import checks, machine
+from asyncpipe.core import checks, handover, machine
 from asyncpipe.core.arrays import ArrayPool
 from asyncpipe.core.blocks import Block, Columnar
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context, Input
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
+from asyncpipe.core.handover import Change, Debt
+from asyncpipe.core.holding import Gathering, newest_states, starting_at
 from asyncpipe.core.memory import weigh
 from asyncpipe.core.node import ENDLESS, Node, describe
 from asyncpipe.core.traits import Needs
@@ -38,7 +40,7 @@ _MOST_LIGHT_FIELDS = 16
 _MOST_COPY_THREADS = 8
 
 
-class Batch(Node):
+class Batch(Gathering):
     """`collate` is the user's function, a `Padding`, a `CollateByField`, or None for the default.
 
     With `key`, the rule sees `(key(element), element)` pairs.
@@ -67,7 +69,7 @@ class Batch(Node):
         self.is_ours = self._takes_columns or (
             chosen is not None and all(f is list for f in chosen)
         )
-        self.servable, self.reshards = not grouping.drop_remainder, bool(self.size)
+        self.servable = not grouping.drop_remainder
         self.splits = bool(self.size) and grouping.timeout is None
         if key is not None or not (self.is_ours or collate is list):
             self.declare(makes_calls=True)
@@ -80,11 +82,15 @@ class Batch(Node):
         self.calls = Calls(
             concurrency=min(machine.cores(), _MOST_COPY_THREADS) if self.is_ours else 1
         )
-        if source.length == ENDLESS:
-            self.length = ENDLESS
-        elif self.size and source.length is not None and grouping.timeout is None:
-            rest = 0 if grouping.drop_remainder else self.size - 1
-            self.length = (source.length + rest) // self.size
+        self.length, self.takes_back = self.measure(), grouping.reorders
+
+    def measure(self) -> float | None:
+        length, grouping = self.source.length, self.grouping
+        if length == ENDLESS:
+            return ENDLESS
+        if not self.size or length is None or grouping.timeout is not None:
+            return None
+        return (length + (0 if grouping.drop_remainder else self.size - 1)) // self.size
 
     def run(self, context: Context, state: State) -> Stream:
         return self.collated(context, self._groups, state, self.collator(context))
@@ -146,8 +152,24 @@ class Batch(Node):
         settings = {k: v for k, v in self.settings.items() if not (k == "size" and is_free)}
         return describe(self.kind, settings)
 
-    def reshard(self, states: list[State], dealt: int) -> tuple[int, State]:
-        return reshard_through(self.source, states, dealt)
+    def hand_over(self, states: list[State], change: Change) -> State:
+        def of_elements(states: list[State], debts: list[Debt]) -> State:
+            def of_input(states: list[State]) -> State:
+                return handover.convert_input(self, states, debts, change)
+
+            return of_input(states) if self.key is None else hand_over_in_order(states, of_input)
+
+        def of_groups(states: list[State]) -> State:
+            if not self.grouping.reorders:
+                return of_elements(states, [])
+            return [starting_at(of_elements(newest_states(states), self.debts(states, change)))]
+
+        return hand_over_in_order(states, of_groups)
+
+    async def held(self, context: Context, state: State) -> list[Any]:
+        grouping = self.grouping._replace(drop_remainder=False)
+        buckets = groups(context, self.elements, state, grouping, is_last=False)
+        return [pair[1] async for chunk in buckets for bucket in chunk.items for pair in bucket]
 
 
 def collate_of(given: Any, padding: Padding | None = None) -> Any:

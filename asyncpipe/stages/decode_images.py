@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncpipe.calls.function import Function
+from asyncpipe.calls.ledgers import hand_over_calls
 from asyncpipe.calls.options import Calls
 from asyncpipe.calls.parallel import ParallelLoop
 from asyncpipe.calls.stream import call_each
-from asyncpipe.core import checks, faults, machine, tree
+from asyncpipe.core import checks, faults, handover, machine, tree
 from asyncpipe.core.arrays import ArrayPool
 from asyncpipe.core.checks import AUTOTUNE
 from asyncpipe.core.chunk import Chunk, State, Stream, tagged
 from asyncpipe.core.context import Context, Shared
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError, ElementError
+from asyncpipe.core.handover import Change
 from asyncpipe.core.node import Node
 from asyncpipe.core.randomness import derive
 from asyncpipe.cuda.codec import has_codec, load_codec
@@ -158,7 +160,7 @@ class DecodeImages(Node):
         columns = options.columns and (options.columns.inputs, options.columns.output)
         self.content = (dataclasses.astuple(recipe), columns, options.framework, options.max_pixels)
         self.content += tuple((mask.inputs, mask.output) for mask in options.masks)
-        self.length = source.length if options.on_error == "raise" else None
+        self.length = self.measure()
         self.declare_buffer()
         self.declare(
             makes_calls=True, device=(not options.is_refilled and target) or self.traits.device
@@ -166,6 +168,13 @@ class DecodeImages(Node):
         self.declare_on_error(options.on_error)
         if recipe.is_random:
             self.declare_random(seed)
+
+    def measure(self) -> float | None:
+        return self.source.length if self._options.on_error == "raise" else None
+
+    def hand_over(self, states: list[State], change: Change) -> State:
+        calls = handover.parts_of(states, lambda state: _State(*state).calls)
+        return _State(calls=hand_over_calls(self.source, calls, change))
 
     def bind(self, shared: Shared) -> None:
         if self._target is not None:

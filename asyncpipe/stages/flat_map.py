@@ -17,6 +17,7 @@ from asyncpipe.core.chunk import After, Chunk, State, Stream, constant, counted
 from asyncpipe.core.context import Context
 from asyncpipe.core.faults import OnError
 from asyncpipe.core.history import Finished, without_note
+from asyncpipe.core.holding import Holding
 from asyncpipe.core.node import Node
 from asyncpipe.core.replay import Replay
 from asyncpipe.core.scope import cancellable, is_our_cancel
@@ -27,7 +28,7 @@ from asyncpipe.lanes.expansion import Expansion, FlatState, Positions, is_iterat
 from asyncpipe.lanes.failures import LaneFaults, failed_at
 
 
-class FlatMap(Node):
+class FlatMap(Holding):
     kind = "flat_map"
     starts_fusion = True
 

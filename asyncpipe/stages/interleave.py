@@ -8,11 +8,14 @@ from typing import Any, Literal
 
 from asyncpipe.calls.function import Function
 from asyncpipe.calls.job import is_async
+from asyncpipe.calls.ledgers import hand_over_calls
 from asyncpipe.calls.node import function_name
 from asyncpipe.calls.options import Calls
 from asyncpipe.calls.stream import call_each
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context
+from asyncpipe.core.handover import Change
+from asyncpipe.core.holding import Holding, newest_states, starting_at
 from asyncpipe.core.node import Node
 from asyncpipe.core.traits import Needs
 from asyncpipe.elements.columns import unwrapped
@@ -22,7 +25,7 @@ from asyncpipe.lanes.opening import declare_lanes
 from asyncpipe.lanes.pool import CALLS_AHEAD, Ahead, Interleaving
 
 
-class Interleave(Node):
+class Interleave(Holding):
     kind = "interleave"
 
     def __init__(
@@ -76,6 +79,10 @@ class Interleave(Node):
                 inputs += chunk.rows
                 yield chunk
                 del chunk
+
+    def hand_over(self, states: list[State], change: Change) -> State:
+        calls = hand_over_calls(self.source, newest_states(states), change)
+        return [starting_at(calls), [None] * self._how.cycle_length]
 
     def needs_of_input(self, needs: Needs) -> Needs:
         return Needs(most_ahead=self._ahead)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe.calls.ledgers import reshard_through
+from asyncpipe.calls.ledgers import hand_over_calls
 from asyncpipe.calls.node import function_name, keyed
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, State, Stream
@@ -43,7 +43,7 @@ class Costed(Node):
         return keyed(context, state, self.source, partial(_checked, self._fn))
 
     def hand_over(self, states: list[State], change: Change) -> State:
-        return reshard_through(self.source, states, change)[1]  # type: ignore[arg-type]
+        return hand_over_calls(self.source, states, change)
 
 
 def _checked(fn: Callable[[Any], float], element: Any) -> float:

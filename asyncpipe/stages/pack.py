@@ -1,13 +1,15 @@
 """`pack`: sequences joined, and cut into rows of one length."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ElementError
 from asyncpipe.core.faults import locate
+from asyncpipe.core.holding import Gathering
 from asyncpipe.core.node import Node
 from asyncpipe.core.replay import Replay, around
 from asyncpipe.elements.packing import VALUES_AT_ONCE, Fillers, Packer, Piece
@@ -18,7 +20,7 @@ class _State(NamedTuple):
     used: int = 0  # Of its tokens.
 
 
-class Pack(Node):
+class Pack(Gathering):
     kind = "pack"
 
     def __init__(self, source: Node, length: int, fillers: Fillers, drop: bool) -> None:
@@ -57,6 +59,20 @@ class Pack(Node):
                 yield line.cut_rows()
         if line.filled and not self._drop:
             yield line.padded_row()
+
+    async def held(self, context: Context, state: State) -> list[Any]:
+        saved, used = _State(*state)
+        (example,) = [
+            row async for span in Replay(context, self.source, saved).spans for row in span.rows
+        ]
+        packer = Packer(self._length, self._fillers)
+        arrays = packer.arrays(example)
+        if used >= len(arrays[0]) + bool(packer.eos):
+            return []
+        rests = [array[used:] for array in arrays]
+        return [
+            dict(zip(example, rests, strict=True)) if isinstance(example, Mapping) else rests[0]
+        ]
 
 
 class _Line:

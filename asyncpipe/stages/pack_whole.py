@@ -8,7 +8,8 @@ import math
 from bisect import bisect_right, insort
 from collections import OrderedDict
 from functools import partial
-from typing import NamedTuple
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ElementError
 from asyncpipe.core.faults import locate
+from asyncpipe.core.holding import Gathering
 from asyncpipe.core.node import Node
 from asyncpipe.core.replay import Replay, bookmark
 from asyncpipe.core.spans import Mark, Trail
@@ -32,7 +34,7 @@ class _State(NamedTuple):
     waiting: str = ""  # In hexadecimal, a bit for each example of that stretch.
 
 
-class PackWhole(Node):
+class PackWhole(Gathering):
     kind = "pack"
 
     def __init__(self, source: Node, length: int, fillers: Fillers, lookahead: int) -> None:
@@ -44,7 +46,7 @@ class PackWhole(Node):
     async def run(self, context: Context, state: State) -> Stream:
         saved, waiting = _State(*state or ())
         replay = Replay(context, self.source, saved)
-        was_waiting = np.unpackbits(np.frombuffer(bytes.fromhex(waiting), np.uint8)).tolist()
+        was_waiting = _bits(waiting)
         rows = _Rows(Packer(self._length, self._fillers), self._length, replay.oldest)
         async for span in replay.spans:
             rows.trail.add(span)
@@ -69,6 +71,18 @@ class PackWhole(Node):
                 yield rows.take()
         if rows.complete:
             yield rows.take()
+
+    async def held(self, context: Context, state: State) -> list[Any]:
+        saved, waiting = _State(*state)
+        examples = [
+            row async for span in Replay(context, self.source, saved).spans for row in span.rows
+        ]
+        return list(compress(examples, _bits(waiting)))
+
+
+def _bits(waiting: str) -> list[int]:
+    bits: list[int] = np.unpackbits(np.frombuffer(bytes.fromhex(waiting), np.uint8)).tolist()
+    return bits
 
 
 class _Rows:

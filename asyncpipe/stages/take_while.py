@@ -4,9 +4,11 @@ from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any
 
+from asyncpipe.calls.ledgers import hand_over_calls
 from asyncpipe.calls.node import function_name, keyed
 from asyncpipe.core.chunk import Chunk, State, Stream
 from asyncpipe.core.context import Context
+from asyncpipe.core.handover import Change
 from asyncpipe.core.node import Node
 from asyncpipe.core.traits import Needs
 
@@ -31,6 +33,9 @@ class TakeWhile(Node):
                     yield Chunk(items, chunk.after)
                 if len(items) < len(chunk.items):
                     return
+
+    def hand_over(self, states: list[State], change: Change) -> State:
+        return hand_over_calls(self.source, states, change)
 
     def needs_of_input(self, needs: Needs) -> Needs:
         return needs.passed_on()

@@ -8,6 +8,7 @@ from asyncpipe.core import blocks, faults
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
+from asyncpipe.core.holding import Holding
 from asyncpipe.core.node import Node
 from asyncpipe.core.pace import MOST_ELEMENTS
 from asyncpipe.core.replay import Replay, around
@@ -20,7 +21,7 @@ class _State(NamedTuple):
     given: int = 0  # Of its rows.
 
 
-class Unbatch(Node):
+class Unbatch(Holding):
     kind = "unbatch"
     servable = True
 

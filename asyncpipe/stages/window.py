@@ -30,9 +30,12 @@ class Window(Node):
         self.declare_replay()
         self._size, self._shift, self._stride, self._drop = size, shift, stride, drop
         self._reach = (size - 1) * stride + 1
-        length = source.length
-        known = length is not None and length != ENDLESS
-        self.length = self._count(int(length or 0), partial_too=not drop) if known else length
+        self.length = self.measure()
+
+    def measure(self) -> float | None:
+        if (length := self.source.length) is None or length == ENDLESS:
+            return length
+        return self._count(int(length), partial_too=not self._drop)
 
     def _count(self, inputs: int, *, partial_too: bool) -> int:
         return max(0, (inputs - (1 if partial_too else self._reach)) // self._shift + 1)
