@@ -64,6 +64,18 @@ def test_the_file_cache_serves_the_second_time(server, tmp_path):
         assert server.sent == expected
 
 
+def test_h5py_reads_a_slice_of_a_remote_file(server):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(buffer := io.BytesIO(), "w") as written:
+        written["x"] = range(100_000)
+    with (
+        ap.File(server.put("/a.h5", buffer.getvalue())).open() as stream,
+        h5py.File(stream) as read,
+    ):
+        assert list(read["x"][70_000:70_003]) == [70_000, 70_001, 70_002]
+    assert server.sent < 80_000
+
+
 def test_errors(server, tmp_path):
     for name in tmp_path / "gone", server.url + "/gone":
         with pytest.raises(FileNotFoundError, match="gone"):

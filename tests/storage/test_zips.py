@@ -6,6 +6,7 @@ import random
 import struct
 import tempfile
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 import pyarrow as pa
@@ -114,6 +115,17 @@ async def test_every_way_to_read_agrees(context, put, method, monkeypatch, tmp_p
     assert len(os.listdir(tempfile.tempdir)) == (method != zipfile.ZIP_STORED)
     await context.scope.close()
     assert not os.listdir(tempfile.tempdir)
+
+
+def test_zstandard_members(put):
+    library = (
+        zipfile if hasattr(zipfile, "ZIP_ZSTANDARD") else import_module("backports.zstd.zipfile")
+    )
+    with library.ZipFile(buffer := io.BytesIO(), "w", library.ZIP_ZSTANDARD) as archive:
+        archive.writestr("a", "line\n" * 200_000)
+    name = put("a.zip", buffer.getvalue()) + "/a"
+    assert fetched(name) == [b"line\n" * 200_000]
+    assert list(ap.read_lines(name)) == ["line"] * 200_000
 
 
 async def test_a_zip_of_one_file_reads_as_that_file(context, put):
@@ -260,7 +272,7 @@ def test_worker_processes(put):
 
 @pytest.mark.slow
 def test_more_members_than_a_classic_zip_holds(put):
-    contents = {f"{n % 7}/{n}": b"%d" % n for n in range(100_000)}
+    contents = {f"{n % 7}/{n}": b"%d" % n for n in range(66_000)}
     assert fetched(put("a.zip", zipped(contents)) + "/") == list(
         map(contents.get, sorted(contents))
     )
