@@ -70,6 +70,7 @@ AnyFn = Callable[..., Any]
 ByField = Mapping[Any, Any] | tuple[Any, ...]  # An option that mirrors the element.
 Collate = Callable[[list[U]], Any] | ByField | None
 Side = Literal["right", "left"]
+ImageColumns = int | str | Sequence[int | str | None] | None
 WrittenFormat = Literal["jsonl", "parquet", "webdataset", "tfrecord", "arrays"]
 Framework = Literal["cupy", "torch"]
 
@@ -813,8 +814,8 @@ class Pipeline(Plan, Generic[T]):
         layout: Literal["HWC", "CHW"] = "HWC",
         dtype: Literal["uint8", "float16", "float32"] | None = None,
         seed: int | None = None,
-        input_col: int | str | None = None,
-        output_col: int | str | None = None,
+        input_col: ImageColumns = None,
+        output_col: ImageColumns = None,
         max_pixels: int = 1 << 27,
         concurrency: int | Autotune = AUTOTUNE,
         on_error: OnError = "raise",

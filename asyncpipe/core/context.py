@@ -81,7 +81,6 @@ class Context:
     files_read: FileLog | None = None  # Set by a stage that needs to know what feeds it.
     tap: Callable[[Stream], Stream] | None = None  # Is put around this stage's own inputs.
     lanes = 1  # How many of its kind may be open at once, and so share the memory.
-    index_scope: RunScope  # Set by an indexed stage, for what its sources keep while it is open.
 
     def __init__(self, shared: Shared, lineage: Lineage, meter: Meter, stop: Stop) -> None:
         self.shared = shared

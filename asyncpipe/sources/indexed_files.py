@@ -7,7 +7,7 @@ from functools import partial
 from asyncpipe.core.chunk import State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.engine import Engine
-from asyncpipe.core.errors import ArgumentError, FormatError, StateError, StorageError
+from asyncpipe.core.errors import FormatError, StateError, StorageError
 from asyncpipe.core.indexed import Indexed
 from asyncpipe.core.lineage import Lineage
 from asyncpipe.core.locations import digest, identity, is_local, shown
@@ -36,8 +36,6 @@ class IndexedFiles(Indexed):
         self, files: ListFiles, read: Callable[[File, int], FileNode], place: File | None
     ) -> None:
         model = read(File(""), 0)
-        if model.traits.shards:
-            raise ArgumentError("with index=, leave shard= out and call .shard() on the pipeline")
         self.kind = model.kind
         settings = {key: value for key, value in model.settings.items() if key != "file"}
         super().__init__(files, **settings, index=True)

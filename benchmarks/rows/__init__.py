@@ -1,7 +1,7 @@
 """The workloads, in the order in which they run."""
 
 _NAMES = (
-    "chain", "threads", "tasks", "gil", "big", "arrays", "jpeg", "files", "get", "tar",
+    "chain", "threads", "tasks", "gil", "big", "arrays", "jpeg", "files", "get", "tar", "indexed",
     "tfrecord", "tables", "lanes", "serve",
     "clicks", "textbatch", "tokens", "step", "epochs", "tiny", "everywhere", "queue",
 )  # fmt: skip

@@ -48,11 +48,6 @@ def number(row):
     return row["n"] if isinstance(row, dict) else int(row[0])
 
 
-def length_of(pipe):
-    pipe._node.find_length()
-    return len(pipe)
-
-
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(layout, "_SMALLEST_BLOCK", 600)
@@ -66,7 +61,7 @@ def test_an_index_gives_the_same_rows_and_ranks_get_each_once(write, small_block
     groups = [1, 7, 1000][seed]
     files = [write(content(*edges[i : i + 2], groups), str(i)) for i in range(5)]
     plain, indexed = comparable(list(read(files))), read(files, index=True)
-    assert (length_of(indexed), comparable(list(indexed))) == (120, plain)
+    assert (len(indexed), comparable(list(indexed))) == (120, plain)
     assert comparable(list(indexed.skip(skip := rng.randrange(120)))) == plain[skip:]
     shuffled = indexed.shuffle(seed=seed, window_bytes=4000, reshuffle=False)
     rows = [row for rank in range(3) for row in shuffled.shard(3, rank)]
@@ -87,7 +82,7 @@ def test_column_batches_and_partitions(tmp_path, small_blocks):
     pq.write_to_dataset(table_of(0, 200), tmp_path, partition_cols=["kind"], row_group_size=23)
     plain = comparable(list(ap.read_parquet(tmp_path, batch_size=5)))
     indexed = ap.read_parquet(tmp_path, batch_size=5, index=True)
-    assert (length_of(indexed), comparable(list(indexed))) == (len(plain), plain)
+    assert (len(indexed), comparable(list(indexed))) == (len(plain), plain)
     assert comparable(list(indexed.skip(3))) == plain[3:]
 
 
@@ -114,7 +109,7 @@ def test_what_crosses_the_network(name):
     with Server() as server:
         url = server.put(f"/{name}", data := heavy(name))
         pipe = FORMATS[name][0](url, index=True)
-        assert length_of(pipe) == 1500
+        assert len(pipe) == 1500
         assert name == "stream" or server.sent < 60_000
         server.requests.clear()
         shuffled = pipe.shuffle(seed=0, reshuffle=False, window_bytes=2 << 20)
