@@ -3,6 +3,7 @@ import base64
 import contextlib
 import importlib.util
 import json
+import math
 import os
 import shutil
 import signal
@@ -65,7 +66,7 @@ def each_alone(model_name, bodies):
 
 
 @contextlib.contextmanager
-def running(name, model_name, in_buckets, folder, probe):
+def running(name, model_name, options, folder, probe):
     """Gives the URL, once the server has answered the `probe`."""
     with socket.create_server((servers.HOST, 0)) as free:
         port = free.getsockname()[1]
@@ -74,7 +75,9 @@ def running(name, model_name, in_buckets, folder, probe):
         "EMBEDDINGS_SERVER": name,
         "EMBEDDINGS_MODEL": model_name,
         "EMBEDDINGS_PORT": str(port),
-        "EMBEDDINGS_BUCKETS": str(int(in_buckets)),
+        "EMBEDDINGS_BUCKETS": str(int(not options.plain_peers)),
+        "EMBEDDINGS_WAIT_MS": str(options.wait_ms),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_OFFLINE": "1",  # The model was fetched for `each_alone`.
         "TMPDIR": str(folder),  # For the peers' Unix sockets.
     }
@@ -123,11 +126,11 @@ def under_wrk(url, folder, seconds):
     requests, microseconds, p99, errors = map(float, report.splitlines()[-1].split())
     if errors:
         raise WrongOutput(report)
-    return requests / microseconds * 1e6, p99 / 1000
+    return requests / microseconds * 1e6, p99 / 1000 if requests else math.inf
 
 
 def measure(name, model_name, options, folder, bodies, expected):
-    with running(name, model_name, not options.plain_peers, folder, bodies[0]) as url:
+    with running(name, model_name, options, folder, bodies[0]) as url:
         check(url, bodies[:CHECKED], expected)
         passes = []
         for seconds in [1] + [1 if options.quick else SECONDS[model_name]] * options.repeat:
@@ -155,6 +158,7 @@ def main(argv=None):
     )
     parser.add_argument("--model", choices=servers.MODELS, help="only this one")
     parser.add_argument("--plain-peers", action="store_true", help="peers pad whole batches")
+    parser.add_argument("--wait-ms", type=int, default=2, help="of LitServe and mosec, for a batch")
     options = arguments.parse(parser, argv)
     if not shutil.which("wrk"):
         parser.error("wrk is not installed")

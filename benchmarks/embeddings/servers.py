@@ -15,7 +15,6 @@ from examples import embeddings_server as example
 
 HOST, PATH = "127.0.0.1", "/v1/embeddings"
 PEER_BATCH = 32  # Half of wrk's connections, so that one batch fills while another runs.
-PEER_WAIT_MS = 1  # LitServe and mosec need some wait to form a batch.
 
 
 class FreeModel:
@@ -33,6 +32,11 @@ MODELS = {"real": example.MiniLM, "free": FreeModel}
 
 def load_model():
     return MODELS[os.environ["EMBEDDINGS_MODEL"]]()
+
+
+def wait_ms():
+    """LitServe and mosec need some wait to form a batch."""
+    return int(os.environ["EMBEDDINGS_WAIT_MS"])
 
 
 def parse(body):
@@ -82,7 +86,7 @@ def serve_litserve(port):
 
     from benchmarks.embeddings.litserve_api import Api
 
-    api = Api(max_batch_size=PEER_BATCH, batch_timeout=PEER_WAIT_MS / 1000, api_path=PATH)
+    api = Api(max_batch_size=PEER_BATCH, batch_timeout=wait_ms() / 1000, api_path=PATH)
     server = litserve.LitServer(api, accelerator="cpu", timeout=False, fast_queue=True)
     server.run(HOST, port, log_level="warning", generate_client_file=False, access_log=False)
 
@@ -94,7 +98,7 @@ def serve_mosec(port):
     from benchmarks.embeddings.mosec_worker import Worker
 
     server = mosec.Server()
-    server.append_worker(Worker, max_batch_size=PEER_BATCH, max_wait_time=PEER_WAIT_MS, route=PATH)
+    server.append_worker(Worker, max_batch_size=PEER_BATCH, max_wait_time=wait_ms(), route=PATH)
     server.run()
 
 
