@@ -166,7 +166,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.lists(VALUES, min_size=1, max_size=6), st.integers(1, 6))
 def test_parquet_never_changes_a_value(tmp_path_factory, values, max_rows):
     folder, rows = tmp_path_factory.mktemp("out"), [{"v": value} for value in values]

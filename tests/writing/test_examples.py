@@ -46,6 +46,7 @@ def test_two_ranks_tokenize_each_document_once(tmp_path):
     assert found == [*texts[::2], *texts[1::2], ""] and tokens.dtype == np.uint16
 
 
+@pytest.mark.slow
 def test_labelling_pays_for_no_row_twice():
     done = run(command("label_with_api.py"))
     assert done.stdout == "400 results for 400 rows, from 400 paid calls\n"

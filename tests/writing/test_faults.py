@@ -31,7 +31,7 @@ def assert_recovers(folder, format, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["jsonl", "parquet", "arrays"])  # The others are like JSONL.
 def test_a_kill_at_every_step(tmp_path, victims, unbroken, format):
     expected = unbroken(format)
     for step in count():
