@@ -81,7 +81,7 @@ def train(folder, kill_at):
         step = saved["step"]
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
-        training.load_state_dict(saved["loaders"][rank])
+        training.load_state_dict(saved["loader"])
         if rank == 0:
             print(f"resuming after step {step}, in epoch {training.epoch}", flush=True)
     parallel = torch.nn.parallel.DistributedDataParallel(model)
@@ -112,10 +112,11 @@ def gathered(value):
 
 def save(checkpoint, step, model, optimizer, loader):
     """One file with every rank's position, replaced at once, so that a kill cannot tear it."""
-    loaders = gathered(loader.state_dict())
     if dist.get_rank() == 0:
         weights = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-        torch.save({"step": step, "loaders": loaders, **weights}, checkpoint.with_suffix(".new"))
+        torch.save(
+            {"step": step, "loader": loader.state_dict(), **weights}, checkpoint.with_suffix(".new")
+        )
         checkpoint.with_suffix(".new").replace(checkpoint)
 
 

@@ -86,15 +86,16 @@ def align_counters(loader: Loader, position: Position, length: int | None) -> No
 
     It counts an epoch's batches up to the length, so a count that is too high loses data.
     """
-    if (loop := _fit_loop(loader)) is None:
+    if (loop := _fit_loop(loader)) is None or not loop.restarting:
         return
     epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
     if epochs.current.started == epochs.current.processed:  # It thinks that it is between epochs.
         if batches.is_last_batch or position.ended or not position.begun:
             batches.reset_on_run()  # With max_steps, it would go on with the last epoch's count.
             return
-        for counter in epochs.current, epochs.total:  # max_steps had cut the epoch short.
-            counter.completed = counter.processed = counter.processed - 1
+        if position.epoch == epochs.current.processed - 1:  # max_steps had cut that epoch short.
+            for counter in epochs.current, epochs.total:
+                counter.completed = counter.processed = counter.processed - 1
     if (steps := position.steps_out_of(length)) != position.steps:  # Other ranks, another length.
         counter, steps = batches.current, min(steps, batches.current.ready)
         surplus = counter.ready - steps

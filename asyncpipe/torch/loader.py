@@ -293,7 +293,7 @@ class Loader(torch.utils.data.IterableDataset[Any]):
     def _own_steps(self, progress: Progress, start: Position | None, is_loaded: bool) -> Steps:
         """A generator, so that the other ranks hear of a failure to start as of any other."""
         pipe = self._pipe
-        if self._exchange is not None or progress.terms.marks_last or progress.terms.reads_ahead:
+        if self._exchange is not None or progress.terms != Terms():  # Any trainer may read ahead.
             pipe = Pipeline(Held(pipe._node))
         run = self._open(pipe, start, is_loaded=is_loaded)
         self._epoch, self._start, self._is_loaded, self._latest = run.epoch, None, False, progress
