@@ -46,6 +46,7 @@ def notice_prepare(loader: Loader) -> None:
 def attach(loader: Loader, accelerator: Any, spelling: str, device: Any = None) -> Prepared:
     """All ranks must call this."""
     check_shard(loader, accelerator, spelling)
+    loader._known_length()  # An indexed reader finds its length only when it is asked.
     prepared = loader._prepared = Prepared(loader, accelerator, device)
     loader._meet()
     if "gather_for_metrics" not in vars(accelerator):

@@ -107,15 +107,19 @@ class Loader(torch.utils.data.IterableDataset[Any]):
             self._meet()
         if (length := self._known_length()) is not None:
             return length
-        why = "is endless" if self._pipe._node.length == ENDLESS else "does not know its length"
-        raise TypeError(f"this pipeline {why}; give the Loader a length=")
+        raise TypeError(
+            "this pipeline is endless, or has a length that only running it can tell: give the "
+            "Loader a length=, or a reader of files index=True"
+        )
 
     def _known_length(self) -> int | None:
         if lengths := self._lengths:
             steps = min(lengths) if self._uneven == "stop" else max(lengths)
             return None if -1 in lengths else steps
-        length = self._pipe._node.length if self._length is None else self._length
-        return None if length is None or length == ENDLESS else int(length)
+        try:
+            return len(self._pipe) if self._length is None else self._length
+        except ArgumentTypeError:
+            return None
 
     @property
     def epoch(self) -> int:

@@ -171,6 +171,26 @@ def test_the_state_of_a_run_can_be_loaded():
         assert (loader.epoch, values(loader)) == (2, values(run))
 
 
+def test_indexed_files_have_a_length_and_resume_on_other_ranks(tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"{n}\n" for n in range(24)))
+
+    def share(ranks, rank):
+        lines = ap.read_lines(tmp_path / "a.txt", index=tmp_path / "index").shuffle(seed=0)
+        return Loader(lines.shard(ranks, rank).map(int).batch(2))
+
+    old = [share(2, rank) for rank in range(2)]
+    seen = []
+    for loader in old:
+        assert len(loader) == 6
+        loader.set_epoch(1)
+        seen += next(iter(loader)).tolist()
+    for rank in range(5):
+        new = share(5, rank)
+        new.load_state_dict([loader.state_dict() for loader in old])
+        seen += torch.cat(list(new)).tolist()
+    assert sorted(seen) == list(range(24))
+
+
 def test_states_are_flat_and_have_the_same_keys(tmp_path):
     (tmp_path / "a.txt").write_text("a\nb\n")
     loader = Loader(ap.read_lines(tmp_path / "a.txt").shuffle(2))
