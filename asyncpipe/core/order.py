@@ -113,3 +113,22 @@ def grouped(owners: Indices) -> list[tuple[int, Indices]]:
     values, bounds = ranked[starts].tolist(), [*starts.tolist(), len(owners)]
     by_first_place = np.argsort(order[starts]).tolist()
     return [(values[i], order[bounds[i] : bounds[i + 1]]) for i in by_first_place]
+
+
+class Intervals:
+    """Finds the interval between ascending edges that holds each value, as a search would.
+
+    A table gives the first candidate, which is several times quicker for values in random order.
+    """
+
+    def __init__(self, edges: Indices) -> None:
+        self._edges = edges
+        self._shift = max(0, (int(edges[-1]) // len(edges)).bit_length() - 3)
+        starts = np.arange((int(edges[-1]) >> self._shift) + 1) << self._shift
+        self._candidates = (edges.searchsorted(starts, "right") - 1).astype(np.int32)
+
+    def __call__(self, values: Indices) -> Indices:
+        found = self._candidates.take(values >> self._shift).astype(np.int64)
+        missed = np.flatnonzero(values >= self._edges[1:].take(found))
+        found[missed] = self._edges.searchsorted(values[missed], "right") - 1
+        return found

@@ -54,20 +54,28 @@ class Fields(Columnar):
         return cls(_Layout(rebuild(record, [None] * len(keys)), keys), columns)
 
     @classmethod
-    def table(cls, names: Sequence[str], columns: list[Block]) -> Fields:
-        """Dicts with these keys. Columns of numbers are copied."""
+    def table(cls, names: Sequence[str], columns: list[Block], *, lasting: bool = False) -> Fields:
+        """Dicts with these keys.
+
+        If `lasting`, all columns are copied, and the numbers of a row are put side by side, where
+        a shuffle finds them fastest.
+        """
         by_type: dict[Any, list[int]] = {}
         for place, column in enumerate(columns):
             array = column.array if type(column) is Values else None
             if array is not None and array.ndim == 1 and array.dtype.kind in WIDE:
                 by_type.setdefault(array.dtype, []).append(place)
         groups = [group for group in by_type.values() if len(group) >= _FEWEST_IN_A_MATRIX]
-        parts: list[Block] = [_Matrix(np.array([columns[i].array for i in g]).T) for g in groups]
+        arrays = [[columns[place].array for place in group] for group in groups]
+        parts: list[Block] = [_Matrix(np.stack(a, 1) if lasting else np.array(a).T) for a in arrays]
         grouped = [place for group in groups for place in group]
         others = sorted(set(range(len(columns))).difference(grouped))
         order = tuple(np.argsort(grouped + others).tolist()) if groups else None
         layout = _Layout(dict.fromkeys(names), tuple(names), order)
-        return cls(layout, parts + [columns[place] for place in others])
+        rest = [columns[place] for place in others]
+        if lasting:
+            rest = [blocks.take(column, np.arange(len(column))) for column in rest]
+        return cls(layout, parts + rest)
 
     def __len__(self) -> int:
         return len(self._parts[0])

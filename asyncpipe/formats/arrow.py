@@ -50,8 +50,7 @@ def to_lasting_block(batch: Any, texts: dict[Any, Any], *, is_swollen: bool) -> 
     for place, kind in enumerate(batch.schema.types):
         if kind.id not in _PLAIN and _repeats_text(kind, is_swollen):
             columns[place] = Values.of_objects(_shared(columns[place].rows(), texts))
-    # Taking copies, and puts the numbers of a row side by side, where a shuffle finds them fastest.
-    return Fields.table(batch.schema.names, columns).take(np.arange(len(batch)))
+    return Fields.table(batch.schema.names, columns, lasting=True)
 
 
 def _repeats_text(kind: Any, is_swollen: bool) -> bool:

@@ -4,12 +4,13 @@ The blocks are permuted and laid in one line, which is cut into streams of equal
 stream, the records of each window of blocks are permuted. The order takes from the streams in turn.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from asyncpipe.core.context import Context
-from asyncpipe.core.order import Blocks, Indices, Order, grouped
+from asyncpipe.core.order import Blocks, Indices, Intervals, Order, grouped
 from asyncpipe.core.randomness import Permutation, derive, draws, fractions
 from asyncpipe.core.threads import off_loop
 
@@ -59,6 +60,7 @@ class _Line:
 
         mixed = _side_by_side(stream, unit[block], derive(key, "turns"), open_units)
         self._edges = _edges(counts[mixed])
+        self._segment_of = Intervals(self._edges)
         self._shifts = starts[mixed] - self._edges[:-1]  # From the line to the source.
         weights = np.maximum(1, blocks.weights[block[mixed]])
         firsts = _window_starts(stream, weights, window_bytes)
@@ -77,12 +79,17 @@ class _Line:
     def locate(self, positions: Indices) -> Indices:
         turns, stream = np.divmod(positions, self._streams)
         places = self._stream_edges[stream] + turns
-        if len(places):
-            for window, among in grouped(self._window_edges.searchsorted(places, "right") - 1):
-                start = self._window_edges[window]
-                places[among] = start + self._permutation(window)(places[among] - start)
-        located: Indices = places + self._shifts[self._edges.searchsorted(places, "right") - 1]
+        for window, among in self._by_window(places) if len(places) else ():
+            start = self._window_edges[window]
+            places[among] = start + self._permutation(window)(places[among] - start)
+        located: Indices = places + self._shifts[self._segment_of(places)]
         return located
+
+    def _by_window(self, places: Indices) -> Sequence[tuple[int, Indices | slice]]:
+        first, last = self._window_edges.searchsorted([places.min(), places.max()], "right") - 1
+        if first == last:
+            return [(int(first), slice(None))]
+        return grouped(self._window_edges.searchsorted(places, "right") - 1)
 
     def as_blocks(self) -> Blocks:
         """For another shuffle after this one, which can only move whole windows cheaply."""

@@ -10,7 +10,7 @@ import numpy as np
 from asyncpipe.core import blocks
 from asyncpipe.core.blocks import Block, Columnar
 from asyncpipe.core.context import Context
-from asyncpipe.core.order import Blocks, Indices, grouped
+from asyncpipe.core.order import Blocks, Indices, Intervals, grouped
 from asyncpipe.core.scope import Signal, is_our_cancel
 from asyncpipe.core.taking import Releases, in_places
 from asyncpipe.core.threads import off_loop
@@ -28,6 +28,7 @@ class _Entry:
         self.is_queued = self.is_started = self.is_read = False
         self.is_needed = False  # So it is part of the window, and no longer read-ahead.
         self.items: Block = []
+        self.form: object = None
         self.error: BaseException | None = None
         self.damages: list[Damage | None] = []  # None once it is reported.
         # With damage, for each record: its place in `items`, or ~n for damage number n.
@@ -43,6 +44,7 @@ class _Entry:
                 self.damages.append(part)
             else:
                 slots.append(np.arange(count, count := count + len(part)))
+        self.form = blocks.form_of(self.items)
         if self.damages:
             self.slots = np.concatenate(slots)
 
@@ -58,6 +60,7 @@ class Window:
         report: Callable[[int, Damage], Awaitable[None]],
     ) -> None:
         self._context, self._layout, self._read, self._report = context, layout, read, report
+        self._block_of = Intervals(layout.edges)
         self._entries: dict[int, _Entry] = {}
         self._queue: deque[_Entry] = deque()  # In the order of their first use.
         self._unstarted: dict[int, list[int]] = {}  # The expected blocks of each unit, in order.
@@ -70,7 +73,7 @@ class Window:
 
     def _grouped(self, indices: Indices) -> list[tuple[_Entry, Indices]]:
         found = []
-        for number, places in grouped(self._layout.edges.searchsorted(indices, "right") - 1):
+        for number, places in grouped(self._block_of(indices)):
             if number not in self._entries:
                 self._entries[number] = _Entry(number, int(self._layout.weights[number]))
                 insort(self._unstarted.setdefault(self._unit(number), []), number)
@@ -183,4 +186,11 @@ class Window:
 
 
 def _gathered(parts: list[tuple[_Entry, Indices, Indices]]) -> Block:
-    return in_places([(blocks.take(entry.items, slots), places) for entry, slots, places in parts])
+    first = parts[0][0]
+    if len(parts) == 1 or any(entry.form != first.form for entry, _, _ in parts):
+        return in_places([(blocks.take(entry.items, slots), at) for entry, slots, at in parts])
+    # Each few elements go straight to their places, while they are still in the processor's cache.
+    gathered = blocks.take(first.items, np.zeros(sum(len(at) for _, _, at in parts), np.int64))
+    for entry, slots, places in parts:
+        blocks.put(gathered, places, blocks.take(entry.items, slots))
+    return gathered
