@@ -28,7 +28,8 @@ def parse(standard):
         nargs="*",
         metavar="row",
         help=f"by default all of: {names}. A module (operators, autotune, overhead, "
-        "shapes, classifier, gpu) stands for its rows, and module:text for those so named",
+        "shapes, classifier, gpu, packing, table_readers, json_arrays, class_folders, zips) "
+        "stands for its rows, and module:text for those so named",
     )
     parser.add_argument(
         "--only",

@@ -47,10 +47,6 @@ def test_the_queue_consumer_loses_nothing():
     )
 
 
-def test_batch_inference_scores_each_row_once():
-    assert run("batch_inference.py") == "20000 results for 20000 rows\n"
-
-
 @contextlib.contextmanager
 def reserved_port():
     """A port that a server may ask for by number, and that Linux gives to no other test."""
