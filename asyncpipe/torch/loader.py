@@ -19,7 +19,16 @@ from asyncpipe.torch.exchange import Exchange, Message, rank_and_count
 from asyncpipe.torch.held import Held
 from asyncpipe.torch.position import Position, distinct, read_position
 from asyncpipe.torch.progress import Progress
-from asyncpipe.torch.steps import InStep, Step, Steps, alone, lazy_state, marking_last, own_states
+from asyncpipe.torch.steps import (
+    InStep,
+    Step,
+    Steps,
+    alone,
+    lazy_state,
+    marking_last,
+    own_states,
+    to_tensors,
+)
 from asyncpipe.torch.terms import Terms, check_shard
 
 logger = logging.getLogger("asyncpipe")
@@ -254,27 +263,52 @@ class Loader(torch.utils.data.IterableDataset[Any]):
             raise _drops_samples()
         if terms.epoch is not None:
             self._number(terms.epoch)
-        if self._prepared is None:
-            with closing(self._steps(terms)) as steps:
+        if self._prepared is not None:
+            yield from self._deliver_prepared(self._prepared, terms)
+            return
+        progress = self._new_progress(terms)
+        if self._exchange is not None or terms.reads_ahead:
+            with closing(self._steps(progress)) as steps:
                 for step, _ in steps:
                     yield step.element
-                    del step
             return
-        # Loops that are written for Accelerate leave the epoch to the loader. They also expect a
-        # checkpoint that is taken after the loop to resume with the next epoch.
+        # The run stands where the trainer does, so a step need not note anything.
+        with self._begin(progress) as run:
+            progress.follow(partial(own_states, run.state_dict))
+            for element in () if progress.start.ended else run:
+                progress.steps += 1
+                yield to_tensors(element)
+                del element
+        progress.end()
+
+    def _deliver_prepared(self, prepared: accelerate.Prepared, terms: Terms) -> Iterator[Any]:
+        """Loops that are written for Accelerate leave the epoch to the loader.
+
+        They also expect a checkpoint that is taken after the loop to resume with the next epoch.
+        """
         if self._start is None:
             is_used = self._latest is not None and not self._latest.was_only_a_look
             self._number(self._epoch + is_used)
-        with closing(self._steps(self._prepared.adapt(terms))) as steps:
-            yield from self._prepared.deliver(steps)
+        with closing(self._steps(self._new_progress(prepared.adapt(terms)))) as steps:
+            yield from prepared.deliver(steps)
         if self._start is None:
             self._number(self._epoch + 1)
 
-    def _steps(self, terms: Terms) -> Generator[tuple[Step, bool], None, None]:
-        """One pass, which moves the Loader's position with each step."""
-        start, is_loaded = self._start, self._is_loaded
-        progress = Progress(start or Position(self._epoch), terms, self._known_length())
-        steps = self._own_steps(progress, start, is_loaded)
+    def _new_progress(self, terms: Terms) -> Progress:
+        return Progress(self._start or Position(self._epoch), terms, self._known_length())
+
+    def _begin(self, progress: Progress) -> Run[Any]:
+        pipe = self._pipe
+        if self._exchange is not None or progress.terms != Terms():  # Any trainer may read ahead.
+            pipe = Pipeline(Held(pipe._node))
+        run = self._open(pipe, self._start, is_loaded=self._is_loaded)
+        self._epoch, self._start, self._is_loaded, self._latest = run.epoch, None, False, progress
+        progress.begin(run.epoch, partial(own_states, lazy_state(run)))
+        return run
+
+    def _steps(self, progress: Progress) -> Generator[tuple[Step, bool], None, None]:
+        """A pass that reads ahead. Each step comes with whether it is known to be the last."""
+        steps, terms = self._own_steps(progress), progress.terms
         if self._exchange is not None:
             on_uneven = partial(self._on_uneven, progress)
             in_step = InStep(
@@ -285,24 +319,11 @@ class Loader(torch.utils.data.IterableDataset[Any]):
             for marked in marking_last(steps) if terms.marks_last else zip(steps, repeat(False)):
                 progress.advance(*marked)
                 yield marked
-                del marked
         progress.end()
-        if progress.steps < terms.skips:
-            raise StateError(
-                f"the Trainer skips {terms.skips} batches to resume, but the epoch has "
-                f"{progress.steps}. Give the Loader its true length=, or use "
-                "asyncpipe.trainers.Trainer, which saves the Loader's position"
-            )
 
-    def _own_steps(self, progress: Progress, start: Position | None, is_loaded: bool) -> Steps:
+    def _own_steps(self, progress: Progress) -> Steps:
         """A generator, so that the other ranks hear of a failure to start as of any other."""
-        pipe = self._pipe
-        if self._exchange is not None or progress.terms != Terms():  # Any trainer may read ahead.
-            pipe = Pipeline(Held(pipe._node))
-        run = self._open(pipe, start, is_loaded=is_loaded)
-        self._epoch, self._start, self._is_loaded, self._latest = run.epoch, None, False, progress
-        progress.begin(run.epoch, partial(own_states, lazy_state(run)))
-        with run:
+        with self._begin(progress) as run:
             if not progress.start.ended:
                 yield from alone(run)
 

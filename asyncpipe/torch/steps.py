@@ -40,7 +40,7 @@ Steps = Generator[Step, None, None]
 def alone(run: Run[Any]) -> Steps:
     rank, count = rank_and_count()
     for element in run:
-        yield Step(_convert(element), partial(_own_only, rank, count, lazy_state(run)))
+        yield Step(to_tensors(element), partial(_own_only, rank, count, lazy_state(run)))
         del element
 
 
@@ -63,17 +63,17 @@ def _own_only(rank: int, count: int, state: Callable[[], dict[str, Any]]) -> lis
     return states
 
 
-def _convert(element: Any) -> Any:
+def to_tensors(element: Any) -> Any:
     kind = type(element)  # The usual kinds come first, since this is a part of every step.
     if kind is np.ndarray and element.dtype in _SHAREABLE and _is_plain(element):
         return torch.from_numpy(element)
     if kind is dict:
-        return {key: _convert(value) for key, value in element.items()}
+        return {key: to_tensors(value) for key, value in element.items()}
     if kind is tuple:
-        return tuple(map(_convert, element))
+        return tuple(map(to_tensors, element))
     if isinstance(element, UserDict):
         batch = copy.copy(element)  # A tokenizer's output, which must keep its .to(device).
-        batch.data = _convert(dict(element.data))
+        batch.data = to_tensors(dict(element.data))
         return batch
     if cupy := sys.modules.get("cupy"):
         share = torch.utils.dlpack.from_dlpack

@@ -107,6 +107,10 @@ def states_of_two_ranks():
         with pytest.raises(ap.StateError, match="its own state"):
             resumed(make, gathered(state)[1 - rank], uneven="keep")
 
+    group = dist.new_group(backend="gloo")
+    state, rest = after_two(drawn, uneven="stop", group=group)
+    assert resumed(drawn, gathered(state)[0], uneven="stop", group=group) == rest
+
     first = Loader(drawn(), uneven="stop")
     list(first)
     first.set_epoch(1)
