@@ -137,7 +137,13 @@ class Guard:
             if self._copies_all or (self._is_strict and snapshots.is_array(part)):
                 with suppress(Exception):
                     snapshots.snapshot(part, copies)
-        return snapshots.with_copies(box[0], copies) if copies else box[0]
+        if not copies:
+            return box[0]
+        result = snapshots.with_copies(box[0], copies)
+        with self._lock:  # `settle` will be given the new result, and finds its parts by that.
+            if not self._copies_all and (entry := self._waiting.pop(id(box[0]), None)):
+                self._waiting[id(result)] = result, entry[1]
+        return result
 
     def _check_iterators(self, result: Any) -> Copies:
         sliced, self._sliced = self._sliced, lifetimes.sliced_iterators(result)
@@ -251,7 +257,7 @@ class Guard:
                 results[index] = snapshots.with_copies(result, copies)
 
     def _needs_copy(self, suspect: _Suspect, undecided: Undecided) -> bool:
-        if self._copies_all or undecided == "copy" or suspect.has_changed:
+        if self._copies_all or self._is_strict or undecided == "copy" or suspect.has_changed:
             return True
         is_risky = snapshots.is_array(suspect.part) and not self._has_survivor
         return undecided == "copy arrays" and is_risky

@@ -35,15 +35,15 @@ _ONES, _MASK_DELTA = 0xFFFFFFFF, 0xA282EAD8
 _TO_INITIAL = 0x641F6454  # Fed this word, a CRC-32C register of zero becomes all ones.
 
 
-def _masked(crc: C) -> C:
-    masked: C = (((crc >> 15) | (crc << 17)) + _MASK_DELTA) & _ONES
-    return masked
+def masked(crc: C) -> C:
+    value: C = (((crc >> 15) | (crc << 17)) + _MASK_DELTA) & _ONES
+    return value
 
 
 def _length(header: bytes) -> int | None:
     """The length that a header states, if its checksum agrees."""
     length, crc = _HEADER.unpack(header)
-    return length if crc == _masked(crc32c(header[:8])) else None
+    return length if crc == masked(crc32c(header[:8])) else None
 
 
 class TFRecord(Format):
@@ -86,7 +86,7 @@ class TFRecord(Format):
                 yield Fault(_CUT, offset, last=True)
                 return
             if record is not None:
-                item = self._item(record, offset, crc == _masked(crc32c(record)))
+                item = self._item(record, offset, crc == masked(crc32c(record)))
                 yield item if type(item) is Fault else self._records([item], [end], length)
             if length < BULK_BELOW:
                 yield from self._within_block(source)
@@ -110,7 +110,7 @@ class TFRecord(Format):
         lengths = np.diff(bounds) - _FRAME
         low, middle, high = _LENGTH_CRCS
         crcs = low[lengths & 255] ^ middle[lengths >> 8 & 255] ^ high[lengths >> 16 & 255]
-        framed = _masked(crcs) == words[bounds[:-1] + 8]
+        framed = masked(crcs) == words[bounds[:-1] + 8]
         if not framed.all():
             bounds = bounds[: framed.argmin() + 1]
         starts, stops, ends = bounds[:-1] + _HEADER.size, bounds[1:] - 4, bounds[1:] + base
@@ -125,7 +125,7 @@ class TFRecord(Format):
             yield Records(items, ends)
             return
         records = example_bulk.slices(data, starts, stops)
-        each = _masked(np.fromiter(map(crc32c, records), np.uint32, len(records))) == words[stops]
+        each = masked(np.fromiter(map(crc32c, records), np.uint32, len(records))) == words[stops]
         items = list(map(self._item, records, (bounds + base).tolist(), each.tolist()))
         for run in sift(items, ends):
             yield (

@@ -94,11 +94,9 @@ def protected(guard: Guard, box: list[Any], argument: Any = None) -> Any:
     """The result in the box, with copies of the parts that its maker can still change."""
     if is_numbers(box[0]) and not snapshots.is_borrowed(box):
         return box[0]
-    with_own_arrays, original = guard.after_call(box, argument), box[0]
+    box[0] = guard.after_call(box, argument)
     guard.settle(box, "copy")
-    if box[0] is original:
-        return with_own_arrays
-    return box[0] if with_own_arrays is original else snapshots.snapshot(with_own_arrays, {})
+    return box[0]
 
 
 def own_rows(column: Any) -> list[Any]:

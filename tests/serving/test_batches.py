@@ -155,14 +155,15 @@ async def test_a_model_may_reuse_its_output_buffer(wrap, options):
     assert plain(results) == [plain(wrap(np.full(3, x))) for x in range(40)]
 
 
-async def test_a_model_may_reuse_a_list_beside_an_array():
+@pytest.mark.parametrize("options", [{}, {"executor": "thread", "concurrency": 1}])
+async def test_a_model_may_reuse_a_list_beside_an_array(options):
     out, names = np.zeros(2), [None, None]
 
     def model(batch):
         out[:], names[:] = batch, map(str, batch)
         return {"y": out, "name": names}
 
-    async with ap.requests().batch(2).map(model).unbatch().serve() as service:
+    async with ap.requests().batch(2).map(model, **options).unbatch().serve() as service:
         assert await outcomes(service, range(40)) == [{"y": x, "name": str(x)} for x in range(40)]
 
 

@@ -10,7 +10,7 @@ from google_crc32c import value as crc32c
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.errors import ElementError
 from asyncpipe.formats.example import schema
-from asyncpipe.formats.tfrecord import _masked
+from asyncpipe.formats.tfrecord import masked
 from asyncpipe.writing.encoders.base import Piece, StreamEncoder, joined, not_a_dict, unmasked
 
 _LENGTH, _CRC = struct.Struct("<Q").pack, struct.Struct("<I").pack
@@ -21,7 +21,7 @@ _TOO_LARGE = "a number is too large for the 32-bit floats of an Example"
 
 def _framed(record: bytes) -> bytes:
     length = _LENGTH(len(record))
-    return b"".join((length, _CRC(_masked(crc32c(length))), record, _CRC(_masked(crc32c(record)))))
+    return b"".join((length, _CRC(masked(crc32c(length))), record, _CRC(masked(crc32c(record)))))
 
 
 def _as_bytes(value: Any) -> bytes:
