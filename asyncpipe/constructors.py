@@ -148,8 +148,8 @@ def from_queue(
 def from_arrays(tree: Any) -> Pipeline[Any]:
     """Slices along the first axis of an array, or of a tuple, dict or DataFrame of arrays.
 
-    It is indexed, and each element has the structure of `tree`. Arrays of different lengths raise
-    `ArgumentError`.
+    It is indexed, and each element has the structure of `tree`. HDF5 data sets and Zarr arrays are
+    read as rows are wanted. Arrays of different lengths raise `ArgumentError`.
 
         ap.from_arrays((images, labels)).shuffle(seed=0).batch(256)
     """
@@ -157,10 +157,11 @@ def from_arrays(tree: Any) -> Pipeline[Any]:
 
 
 def list_files(files: Any, *, storage: Storage | None = None) -> Pipeline[File]:
-    """The files of a path, URL, glob or brace range, or of a list of these. Globs are sorted.
+    """The files of a path, URL, folder, glob or brace range, or of a list of these.
 
-    `storage` says how they are reached. They are listed when a run starts, which raises
-    `StorageError` if a glob matches nothing.
+    A name may go on inside a zip, or begin with hf://. `storage` says how the files are reached.
+    Globs and folders are listed, in order of name, when a run starts. That raises `StorageError`
+    if one of them gives no file.
 
         ap.list_files("s3://bucket/train-{000..127}.tar")
     """
@@ -201,7 +202,11 @@ def mix(
 ) -> Pipeline[T]:
     """Draw each element from a pipeline chosen by weight, until the "first" or "all" have ended.
 
-    With `cost`, the weights are shares of the total cost, and not of the number of elements.
+    With `cost`, a function of an element, the weights are shares of the total cost and not of the
+    number of elements. `seed` fixes the draws, and a state may be resumed with other weights.
+
+    Raises `ArgumentError` unless `weights` has a number from 0 up for each pipeline and one above
+    0, and `ElementError` for a cost that is not a number from 0 up.
 
         ap.mix([web.repeat(), code.repeat()], [0.8, 0.2], seed=0, cost=len)
     """
@@ -232,9 +237,11 @@ def merge(*pipes: Pipeline[T]) -> Pipeline[T]:
 
 
 def requests() -> Pipeline[Any]:
-    """The inputs of a service; see `Pipeline.serve`. Iterating it raises `ArgumentError`.
+    """The inputs of a service.
 
-    ap.requests().batch(32).map(model).unbatch().serve()
+    End the pipeline in `Pipeline.serve`. Iterating it raises `ArgumentError`.
+
+        ap.requests().batch(32).map(model).unbatch().serve()
     """
     return Pipeline(Requests())
 

@@ -91,7 +91,14 @@ class Pipeline(Plan, Generic[T]):
     __slots__ = ()
 
     @overload
-    def map(self, fn: AnyFn, *, unpack: bool, **options: Unpack[MapOptions]) -> Pipeline[Any]: ...
+    def map(
+        self,
+        fn: AnyFn,
+        *,
+        unpack: bool,
+        batch_size: int | None = None,
+        **options: Unpack[MapOptions],
+    ) -> Pipeline[Any]: ...
     @overload
     def map(
         self,
@@ -99,28 +106,37 @@ class Pipeline(Plan, Generic[T]):
         *,
         input_col: Columns,
         output_col: Column = None,
+        batch_size: int | None = None,
         **options: Unpack[MapOptions],
     ) -> Pipeline[Any]: ...
-    # A keyword cannot be named twice, so the overloads for batch_size leave the others untyped.
     @overload
     def map(
-        self, fn: Callable[[list[T]], Later[Iterable[U]]], *, batch_size: int, **options: Any
+        self,
+        fn: Callable[[list[T]], Later[Iterable[U]]],
+        *,
+        batch_size: int,
+        **options: Unpack[CallOptions],
     ) -> Pipeline[U]: ...
     @overload
     def map(
-        self, fn: Callable[[list[T]], Iterable[U]], *, batch_size: int, **options: Any
+        self,
+        fn: Callable[[list[T]], Iterable[U]],
+        *,
+        batch_size: int,
+        **options: Unpack[CallOptions],
     ) -> Pipeline[U]: ...
     @overload
     def map(self, fn: Callable[[T], Later[U]], **options: Unpack[MapOptions]) -> Pipeline[U]: ...
     @overload
     def map(self, fn: Callable[[T], U], **options: Unpack[MapOptions]) -> Pipeline[U]: ...
-    def map(  # type: ignore[misc]
+    def map(
         self,
         fn: AnyFn,
         *,
         unpack: bool = False,
         input_col: Columns = None,
         output_col: Column = None,
+        batch_size: int | None = None,
         **options: Unpack[MapOptions],
     ) -> Pipeline[Any]:
         """Apply `fn`, plain or async, to each element.
@@ -145,7 +161,8 @@ class Pipeline(Plan, Generic[T]):
             urls.map(download, concurrency=64, retries=3).map(decode, executor="thread")
         """
         call = _call(fn, unpack=unpack, input_col=input_col, output_col=output_col)
-        return Pipeline(Map(self._node, call, Calls.checked(options)))
+        calls = Calls.checked({**options, "batch_size": batch_size})
+        return Pipeline(Map(self._node, call, calls))
 
     @overload
     def random_map(
@@ -189,8 +206,8 @@ class Pipeline(Plan, Generic[T]):
 
         The generator depends only on `seed`, the epoch and the element's position, so results
         repeat on any executor and after a resume. Unlike the `seed` of `map`, this one leaves the
-        global generators alone. The other options and the errors are those of `map`, which alone
-        has `batch_size`.
+        global generators alone. The other options and the errors are those of `map`, without
+        `batch_size`.
 
             images.random_map(lambda x, rng: x[:, ::-1] if rng.random() < 0.5 else x, seed=0)
         """
@@ -198,14 +215,26 @@ class Pipeline(Plan, Generic[T]):
         return Pipeline(RandomMap(self._node, call, Calls.checked(options), checks.seed(seed)))
 
     @overload
-    def filter(self, fn: AnyFn, *, unpack: bool, **options: Unpack[CallOptions]) -> Pipeline[T]: ...
-    @overload
     def filter(
-        self, fn: AnyFn, *, input_col: Columns, **options: Unpack[CallOptions]
+        self,
+        fn: AnyFn,
+        *,
+        unpack: bool,
+        batch_size: int | None = None,
+        **options: Unpack[CallOptions],
     ) -> Pipeline[T]: ...
     @overload
     def filter(
-        self, fn: Callable[[list[T]], object], *, batch_size: int, **options: Any
+        self,
+        fn: AnyFn,
+        *,
+        input_col: Columns,
+        batch_size: int | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Pipeline[T]: ...
+    @overload
+    def filter(
+        self, fn: Callable[[list[T]], object], *, batch_size: int, **options: Unpack[CallOptions]
     ) -> Pipeline[T]: ...
     @overload
     def filter(
@@ -217,12 +246,13 @@ class Pipeline(Plan, Generic[T]):
     ) -> Pipeline[U]: ...
     @overload
     def filter(self, fn: Callable[[T], object], **options: Unpack[CallOptions]) -> Pipeline[T]: ...
-    def filter(  # type: ignore[misc]
+    def filter(
         self,
         fn: AnyFn,
         *,
         unpack: bool = False,
         input_col: Columns = None,
+        batch_size: int | None = None,
         **options: Unpack[CallOptions],
     ) -> Pipeline[Any]:
         """Keep the elements for which `fn`, plain or async, is true.
@@ -233,7 +263,8 @@ class Pipeline(Plan, Generic[T]):
             rows.filter(lambda row: row["language"] == "en")
         """
         call = _call(fn, unpack=unpack, input_col=input_col, replace=False)
-        return Pipeline(Filter(self._node, call, Calls.checked(options)))
+        calls = Calls.checked({**options, "batch_size": batch_size})
+        return Pipeline(Filter(self._node, call, calls))
 
     @overload
     def flat_map(self, fn: LaneMaker[T, U], *, on_error: OnError = "raise") -> Pipeline[U]: ...
@@ -335,8 +366,9 @@ class Pipeline(Plan, Generic[T]):
     ) -> Pipeline[Any]:
         """Replace each path or URL by its bytes, many at once.
 
-        `storage` holds credentials, retries and a cache. The other options are those of `map`, with
-        `concurrency` at AUTOTUNE by default. Raises `StorageError` for a file that cannot be read.
+        `storage` holds credentials, retries and a cache. The other options are those of `map`,
+        without `executor`, `batch_size` and `seed`, and with `concurrency` at AUTOTUNE by default.
+        Raises `StorageError` for a file that cannot be read.
 
             rows.fetch(input_col="url", output_col="jpg", on_error="skip")
         """
@@ -373,8 +405,9 @@ class Pipeline(Plan, Generic[T]):
     def sample(self, weights: ArrayLike, count: int, *, seed: int | None = None) -> Pipeline[T]:
         """Draw `count` elements of an indexed source with replacement, each by its own weight.
 
-        The same `seed` gives the same draws. Raises `ArgumentError` if the input is not indexed, or
-        if `weights` does not have one number from 0 up for each element.
+        The same `seed` gives the same draws, and each epoch has others. Raises `ArgumentError` if
+        the input is not indexed or has no end, or unless `weights` has a number from 0 up for each
+        element and one above 0. Over files, their count is checked when a run starts.
 
             ap.from_arrays((x, y)).sample(1 / np.bincount(y)[y], len(y), seed=0)  # even classes
         """
@@ -820,17 +853,23 @@ class Pipeline(Plan, Generic[T]):
         concurrency: int | Autotune = AUTOTUNE,
         on_error: OnError = "raise",
     ) -> Pipeline[Any]:
-        """Turn each batch of JPEG, PNG or WebP bytes into one RGB array of `size` (height, width).
+        """Turn each batch of images into one RGB array, at `size` (height, width).
 
-        `crop` is None for the whole image, "center" for `fraction` of its middle, or "random" for
-        `scale` of its area in an aspect `ratio`. `flip` mirrors half the images, `brightness`
-        scales each by 1 +- that much, and `mean` and `std` normalise pixels in 0..1 to floats.
-        `device` and `framework` are as for `prefetch`, and apply to the other columns too. An
-        image that `on_error` skips takes its row out of every column.
+        An image is bytes or a `File`, in any format that Pillow reads but EPS.
 
-        `layout` and `dtype` are the array's, and `seed` fixes the random choices. `input_col`,
-        `output_col` and `concurrency` are as for `map`. An image that is damaged, or has more than
-        `max_pixels`, raises `FormatError`.
+        - `crop` is None for the whole image, "center" for `fraction` of its middle, or "random"
+          for `scale` of its area in an aspect `ratio`.
+        - `flip` mirrors half the images, and `brightness` scales each by 1 +- that much. `seed`
+          fixes these choices and the crop's.
+        - `mean` and `std` normalise pixels in 0..1 to floats. `layout` and `dtype` are the array's.
+        - `device` and `framework` are as for `prefetch`, and apply to the other columns too.
+        - `input_col`, `output_col` and `concurrency` are as for `map`. A tuple as `input_col` names
+          the images and then their masks, which get the same crop and flip.
+        - An image that `on_error` skips takes its row out of every column. After
+          `batch(drop_remainder=True)`, the following rows fill a batch that lost one.
+
+        Raises `ImageError`, a `FormatError`, for an image that is damaged or has more than
+        `max_pixels`, and `StorageError` for a `File` that cannot be read.
 
             samples.batch(256).decode_images((224, 224), input_col="jpg", crop="random", flip=True)
         """
@@ -903,7 +942,8 @@ class Pipeline(Plan, Generic[T]):
         - `progress` shows a bar, by default on a terminal.
 
         Raises `ElementError` for a row that the format cannot hold, and `StorageError` if a part
-        cannot be written.
+        cannot be written. Raises `StateError` if the folder holds other files or another job's
+        output, or if the pipeline could not be resumed.
 
             rows.map(embed, concurrency=32).write("s3://bucket/embeddings", "parquet")
         """
@@ -950,8 +990,9 @@ class Pipeline(Plan, Generic[T]):
     ) -> Run[T]:
         """One pass: the next epoch, the given `epoch`, or the rest of the one in `state`.
 
-        `state` may list the states of all ranks. `memory_limit` caps read-ahead, in bytes. Raises
-        `StateError` if the state does not fit this pipeline, or cannot be resumed exactly.
+        `state` may list the states of all ranks, whose number may then change. `memory_limit` caps
+        read-ahead, in bytes. Raises `StateError` if the state does not fit this pipeline, or cannot
+        be resumed exactly.
 
             with pipeline.iterate(state=saved) as run:
                 for batch in run:

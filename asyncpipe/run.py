@@ -28,7 +28,17 @@ _PEEK = 1  # A pass that gives no more elements than this was only a look at the
 
 
 class Run(Generic[T]):
-    """One pass over a pipeline: an iterator and a context manager, sync or async."""
+    """One pass over a pipeline: an iterator and a context manager, sync or async.
+
+    `Pipeline.iterate` makes it, and the work starts when the first element is asked for. An error
+    of a stage is raised by the loop, after the elements before it, and ends the run. Leaving a
+    `with` or `async with` block closes the run and waits for its cleanup.
+
+        with pipeline.iterate(epoch=3) as run:
+            for batch in run:
+                train(batch)
+                saved = run.state_dict()
+    """
 
     __slots__ = (
         "__weakref__",
@@ -61,6 +71,12 @@ class Run(Generic[T]):
 
     @property
     def epoch(self) -> int:
+        """The number of this pass, from 0.
+
+        Its random stages draw from it, so this gives the same pass again:
+
+            again = pipeline.iterate(epoch=run.epoch)
+        """
         return self._passes[0].lineage.epoch
 
     def __iter__(self) -> Self:
@@ -146,31 +162,57 @@ class Run(Generic[T]):
         return items
 
     def state_dict(self) -> dict[str, Any]:
-        """Small JSON from which `iterate(state=...)` gives exactly what has not been received."""
+        """Small JSON from which `iterate(state=...)` gives exactly what has not been received.
+
+        It also works after the run has ended. Raises `StateError` if the run could not be resumed
+        exactly, as over a queue, and the message says why.
+
+            path.write_text(json.dumps(run.state_dict()))
+        """
         received = self._count - length_hint(self._items)
         if len(self._passes) > 1:
             raise StateError("which of the states is this rank's shows only with its first element")
         return self._passes[0].save(None if self._after is None else (self._after, received - 1))
 
     def stats(self) -> Stats:
-        """Where the time has gone so far. Print it, or show it in a notebook."""
+        """Where the time has gone so far, and which stage holds the others back.
+
+        It works during the run and after it. Print the result, or show it in a notebook.
+
+            print(run.stats())
+        """
         return measure(self._engine, may_move=would_move(self._engine.node))
 
     def stop(self) -> None:
         """End soon: after the calls in progress, and all that was taken from a live source.
 
-        Safe to call from any thread and from a signal handler.
+        It returns at once, and the loop ends after the last of those elements. It is safe to call
+        from any thread and from a signal handler.
+
+            signal.signal(signal.SIGTERM, lambda *_: run.stop())
         """
         self._engine.stop()
 
     def close(self) -> None:
-        """End the run now, discarding what was read ahead. `state_dict()` still works."""
+        """End the run now, discarding what was read ahead.
+
+        `state_dict()` and `stats()` still work. Closing it again does nothing.
+
+            first = next(run)
+            run.close()
+        """
         self._discard()
         self._engine.cancel()
         self._engine.wait_closed()
 
     async def aclose(self) -> None:
-        """Like `close`, and waits for the cleanup of a run that `async for` drives."""
+        """The async form of `close`.
+
+        Unlike that one, it can wait for the cleanup of a run that `async for` drives.
+
+            first = await anext(run)
+            await run.aclose()
+        """
         self._discard()
         await self._engine.aclose()
 

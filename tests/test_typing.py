@@ -48,6 +48,8 @@ def check(texts: Pipeline[str], maybe: Pipeline[str | None]) -> None:
 
     assert_type(texts.map(counts, batch_size=8, concurrency=2), Pipeline[int])
     assert_type(texts.map(embed, batch_size=8), Pipeline[float])
+    assert_type(texts.map(lambda xs: [len(x) for x in xs], batch_size=8), Pipeline[int])
+    assert_type(texts.filter(lambda xs: [x.isupper() for x in xs], batch_size=8), Pipeline[str])
     assert_type(texts.enumerate().map(counts, input_col=1, batch_size=8), Pipeline[Any])
     assert_type(texts.map(len, executor="process", seed=0), Pipeline[int])
 
@@ -65,6 +67,8 @@ def check(texts: Pipeline[str], maybe: Pipeline[str | None]) -> None:
     ap.range(3).flat_map(letters)  # type: ignore
     ap.range(3).batch(2, collate=joined)  # type: ignore
     texts.map(len, workers=2)  # type: ignore
+    texts.map(counts, batch_size=8, workers=2)  # type: ignore
+    texts.fetch(batch_size=8)  # type: ignore
 """
 
 

@@ -1,8 +1,9 @@
 """`map`'s options, checked, and what they mean: where the calls run and how many at once."""
 
 import dataclasses
+from collections.abc import Mapping
 from concurrent.futures import Executor
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from asyncpipe.calls.attempts import RateLimit, Retryable
 from asyncpipe.calls.job import is_async
@@ -30,13 +31,16 @@ class CallOptions(TypedDict, total=False):
     rate: float | RateLimit | None
     on_error: OnError
     name: str | None
-    batch_size: int | None
 
 
 class MapOptions(CallOptions, total=False):
     """The keywords of `map`."""
 
     seed: int | None
+
+
+# `batch_size` changes what the function takes, so the overloads of `map` and `filter` name it.
+_KNOWN = (*MapOptions.__annotations__, "batch_size")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +63,9 @@ class Calls:
     tuning: Tuning = dataclasses.field(default_factory=Tuning, compare=False)
 
     @classmethod
-    def checked(cls, options: CallOptions) -> "Calls":
-        if unknown := sorted(options.keys() - MapOptions.__optional_keys__):
-            known = ", ".join(MapOptions.__annotations__)
+    def checked(cls, options: Mapping[str, Any]) -> "Calls":
+        if unknown := sorted(options.keys() - _KNOWN):
+            known = ", ".join(_KNOWN)
             raise ArgumentTypeError(f"there is no option {unknown[0]!r}; there are: {known}")
         executor = options.get("executor")
         if not isinstance(executor, Executor) and executor not in _NAMED:

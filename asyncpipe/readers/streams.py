@@ -31,7 +31,20 @@ def read_lines(
 
         ap.read_lines("logs/*.txt.gz").filter(str.strip)
 
-    Like every stream format, it may be compressed with gzip, zstd, bz2 or xz.
+    The files may be compressed with gzip, zstd, bz2 or xz.
+
+    Args:
+        files: a path, URL, folder or pattern, or a list of them, as for `list_files`.
+        storage: the credentials, retries and cache with which they are reached.
+        on_error: "raise", "skip", or a function `(error, record)` that returns to skip.
+        index: True, or the path or URL at which to keep the index. The reader then has a length,
+            and `shuffle()` needs no buffer.
+        encoding: that of the text, if it is not UTF-8.
+        max_record_size: the most bytes in a line.
+
+    Raises:
+        FormatError: the run meets a line that is too long or is not in the encoding.
+        StorageError: a file cannot be listed or read.
     """
     return _stream(files, storage, on_error, index, max_record_size, Lines(encoding))
 
@@ -47,7 +60,23 @@ def read_jsonl(
 ) -> Pipeline[Any]:
     """The JSON value on each line. Blank lines are passed over.
 
-    ap.read_jsonl("s3://corpus/web/*.jsonl.zst", on_error="skip")
+        ap.read_jsonl("s3://corpus/web/*.jsonl.zst", on_error="skip")
+
+    The files may be compressed with gzip, zstd, bz2 or xz.
+
+    Args:
+        files: a path, URL, folder or pattern, or a list of them, as for `list_files`.
+        storage: the credentials, retries and cache with which they are reached.
+        on_error: "raise", "skip", or a function `(error, record)` that returns to skip.
+        index: True, or the path or URL at which to keep the index. The reader then has a length,
+            and `shuffle()` needs no buffer.
+        encoding: that of the text, if it is not UTF-8.
+        max_record_size: the most bytes in a line.
+
+    Raises:
+        FormatError: the run meets a line that is no JSON or is too long, or a file that is one
+            array, which is for `read_json`.
+        StorageError: a file cannot be listed or read.
     """
     from asyncpipe.formats.jsonl import JsonLines
 
@@ -67,14 +96,20 @@ def read_json(
 
         ap.read_json("instructions.json").map(lambda record: record["output"])
 
+    The files may be compressed with gzip, zstd, bz2 or xz.
+
     Args:
-        files: a path, URL, folder or pattern, or a list of them.
-        on_error: "raise", "skip", or a function `(error, record)`, for a value that is no JSON.
-        encoding: of the text, if it is not UTF-8.
+        files: a path, URL, folder or pattern, or a list of them, as for `list_files`.
+        storage: the credentials, retries and cache with which they are reached.
+        on_error: "raise", "skip", or a function `(error, record)` that returns to skip.
+        index: True, or the path or URL at which to keep the index. The reader then has a length,
+            and `shuffle()` needs no buffer.
+        encoding: that of the text, if it is not UTF-8.
         max_record_size: the most bytes of one value. The array may have any size.
 
     Raises:
-        FormatError: when the run meets a bad value, or a file that is no array or is cut short.
+        FormatError: the run meets a bad value, or a file that is no array or is cut short.
+        StorageError: a file cannot be listed or read.
     """
     from asyncpipe.formats.json_array import JsonArray
 
@@ -103,7 +138,14 @@ def read_csv(
 
         ap.read_csv("sales.csv", types={"price": float, "day": datetime.date})
 
+    The files may be compressed with gzip, zstd, bz2 or xz.
+
     Args:
+        files: a path, URL, folder or pattern, or a list of them, as for `list_files`.
+        storage: the credentials, retries and cache with which they are reached.
+        on_error: "raise", "skip", or a function `(error, record)` that returns to skip.
+        index: True, or the path or URL at which to keep the index. The reader then has a length,
+            and `shuffle()` needs no buffer.
         types: for some columns `int`, `float`, `Decimal`, `bool`, `date` or `datetime`, which
             read an empty cell, NA or NULL as None, or any function of the cell's text.
         columns: the columns to keep. Here and in `types`, letter case need not match the file's.
@@ -116,10 +158,13 @@ def read_csv(
         skip_lines: how many lines stand above the table. By default a plain title is recognised.
         decimal: the decimal mark, if the first rows leave it open.
         day_first: whether 01/02/2024 is in February, if the first rows leave it open.
+        encoding: that of the text, if it is not UTF-8.
+        max_record_size: the most bytes in a row.
 
     Raises:
-        FormatError: when the run meets a row that does not fit, or a file that has two readings.
+        FormatError: the run meets a row that does not fit, or a file that has two readings.
             The message names the line, and the option that decides.
+        StorageError: a file cannot be listed or read.
     """
     from asyncpipe.formats.csv import Csv
 
@@ -168,7 +213,22 @@ def read_tfrecord(
 
         ap.read_tfrecord(files, features={"label": int, "v": ap.Feature(np.float32, shape=(3,))})
 
-    `features` parses a block at a time, so it is much faster than mapping `parse_example`.
+    The files may be compressed with gzip, zlib, zstd, bz2 or xz.
+
+    Args:
+        files: a path, URL, folder or pattern, or a list of them, as for `list_files`.
+        storage: the credentials, retries and cache with which they are reached.
+        on_error: "raise", "skip", or a function `(error, record)` that returns to skip.
+        index: True, or the path or URL at which to keep the index. The reader then has a length,
+            and `shuffle()` needs no buffer.
+        features: a type or a `Feature` for each name. A block of records is then parsed at once,
+            which is much faster than mapping `parse_example`.
+        max_record_size: the most bytes in a record.
+
+    Raises:
+        FormatError: the run meets a wrong checksum, a file that is cut short, or a record that
+            does not fit `features`.
+        StorageError: a file cannot be listed or read.
     """
     from asyncpipe.formats.tfrecord import TFRecord
 
@@ -188,13 +248,22 @@ def read_webdataset(
 
         ap.read_webdataset("train-{000..127}.tar", decode=True).map(lambda s: (s["jpg"], s["cls"]))
 
+    The files may be compressed with gzip, zstd, bz2 or xz.
+
     Args:
+        files: a path, URL, folder or pattern, or a list of them, as for `list_files`.
+        storage: the credentials, retries and cache with which they are reached.
+        on_error: "raise", "skip", or a function `(error, record)` that returns to skip.
+        index: True, or the path or URL at which to keep the index. The reader then has a length,
+            and `shuffle()` needs no buffer.
         decode: whether members that end in `cls`, `txt`, `json` and `npy` become an int, a str,
             a JSON value and an array. All others stay bytes, and no pickle is ever loaded.
+        max_record_size: the most bytes in a sample.
 
     Raises:
-        FormatError: when the run meets a damaged archive, a member that is a link or cannot be
+        FormatError: the run meets a damaged archive, a member that is a link or cannot be
             decoded, or a sample whose members are not next to each other.
+        StorageError: a file cannot be listed or read.
     """
     from asyncpipe.formats.webdataset import WebDataset
 

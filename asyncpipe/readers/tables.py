@@ -35,20 +35,28 @@ def read_parquet(
     partition_types: Mapping[str, type] | None = None,
     max_record_size: int = MAX_RECORD_SIZE,
 ) -> Pipeline[dict[str, Any]]:
-    """A dict for each row.
+    """A dict for each row of Parquet files.
 
-        ap.read_parquet("s3://corpus/*.parquet", columns=["text"], shard=(world_size, rank))
+        ap.read_parquet("s3://corpus/*.parquet", columns=["text"], index=True).shuffle(seed=0)
 
     Args:
+        files: a path, URL, folder or pattern, or a list of them, as for `list_files`.
+        storage: the credentials, retries and cache with which they are reached.
+        on_error: "raise", "skip", or a function `(error, record)` that returns to skip.
+        index: True, or the path or URL at which to keep the index. The reader then has a length,
+            and `shuffle()` needs no buffer.
         columns: the columns to read; no others are downloaded.
         batch_size: give dicts of columns instead, with this many rows or what is left of a row
             group. Numbers are NumPy arrays.
-        shard: `(num_shards, index)`, to download and read only every n-th row group.
+        shard: `(num_shards, index)`, to download and read only every n-th row group. With an
+            index, use the method `Pipeline.shard` instead.
         partition_types: `str`, `int` or `float` for columns in folder names such as `month=01`.
         max_record_size: the most bytes in a decoded row.
 
     Raises:
-        FormatError: while reading, for a file that is damaged or is not Parquet.
+        FormatError: the run meets a row that is too large, or a file that is damaged or is not
+            Parquet.
+        StorageError: a file cannot be listed or read.
     """
     from asyncpipe.sources.parquet import ReadParquet
 
@@ -83,12 +91,19 @@ def read_arrow(
         ap.read_arrow("saved/train/*.arrow", columns=["text"])
 
     Args:
+        files: a path, URL, folder or pattern, or a list of them, as for `list_files`.
+        storage: the credentials, retries and cache with which they are reached.
+        on_error: "raise", "skip", or a function `(error, record)` that returns to skip.
+        index: True, or the path or URL at which to keep the index. The reader then has a length,
+            and `shuffle()` needs no buffer.
         columns: the columns to give.
         partition_types: `str`, `int` or `float` for columns in folder names such as `month=01`.
         max_record_size: the most bytes in a decoded row.
 
     Raises:
-        FormatError: while reading, for a file that is damaged or is not Arrow.
+        FormatError: the run meets a row that is too large, or a file that is damaged or is not
+            Arrow.
+        StorageError: a file cannot be listed or read.
     """
     from asyncpipe.sources.arrow import ReadArrow
 
@@ -113,14 +128,20 @@ def read_arrays(
         ap.read_arrays("tokens/*.bin", dtype=np.uint16, length=1024, index=True).shuffle(seed=0)
 
     Args:
+        files: a path, URL, folder or pattern, or a list of them, as for `list_files`.
+        storage: the credentials, retries and cache with which they are reached.
+        on_error: "raise", "skip", or a function `(error, record)` that returns to skip.
+        index: True, or the path or URL at which to keep the index. The reader then has a length,
+            and `shuffle()` needs no buffer.
         dtype: the type of the values in a raw file.
         length: cut each file's values into rows of this many. Those at a file's end that fill no
             row are left out.
         max_record_size: the most bytes in a row.
 
     Raises:
-        FormatError: while reading, for a file that is damaged, holds pickled objects, or does not
-            fit `dtype` or `length`.
+        FormatError: the run meets a file that is damaged, holds pickled objects, or does not fit
+            `dtype` or `length`.
+        StorageError: a file cannot be listed or read.
     """
     from asyncpipe.sources.npy import ReadArrays
 
