@@ -47,6 +47,8 @@ async def report(
 
     A stage that calls this sets `context.meter.failures_in_a_row` to 0 after a success.
     """
+    if type(element) is dict and isinstance(key := element.get("__key__"), str):
+        where += f", sample {key!r}"
     error = locate(error, context, where)
     try:
         await _consult(context, on_error, error, element, where, ticket)

@@ -36,6 +36,7 @@ def test_elements_and_states_are_those_of_the_usual_way(mixed, monkeypatch, cycl
 
     read, wholes = ReadStream._read_whole, []
     monkeypatch.setattr(lanes, "_SECONDS_IN_ONE_GO", 60)
+    monkeypatch.setattr("asyncpipe.lanes.pool._SLOW_DISK_SECONDS", 60)
     monkeypatch.setattr(ReadStream, "_read_whole", lambda *a: wholes.append(read(*a)) or wholes[-1])
     pipe = make()
     quick = run_with_states(pipe, epoch=3)

@@ -223,7 +223,7 @@ def test_a_source_and_its_default_functions_share_a_thread_and_take_turns():
 
 def test_fused_stages_keep_their_own_errors_and_figures():
     def slow(x):
-        time.sleep(0.001)
+        time.sleep(0.004)
         return x
 
     source = ap.from_iterable(lambda: iter(range(200))).map(slow).filter(lambda x: x % 2)

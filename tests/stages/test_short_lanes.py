@@ -38,6 +38,8 @@ def test_merged_lanes_have_the_order_and_states_of_single_ones(seed, tmp_path, m
     merges, merge = [], Timetable.merge
     monkeypatch.setattr(Timetable, "merge", lambda *args: merges.append(1) or merge(*args))
     monkeypatch.setattr(pool, "_FEW", 1)
+    monkeypatch.setattr(pool, "_SLOW_DISK_SECONDS", 60)  # A busy machine looks like a slow disk.
+    monkeypatch.setattr("asyncpipe.lanes.short._SECONDS_IN_ONE_GO", 60)
     items, states = run_with_states(pipe, epoch=0)
     assert merges
     assert items == interleaved(lists, cycle, block)

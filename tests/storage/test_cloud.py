@@ -9,6 +9,7 @@ import traceback
 
 import pytest
 
+import asyncpipe as ap
 from asyncpipe.core.errors import StateError, StorageError
 from asyncpipe.storage import cloud, credentials, ranges
 from asyncpipe.storage.config import Storage
@@ -351,3 +352,15 @@ def test_programs_exit_cleanly(server):
     ]
     for use in uses:
         subprocess.run([sys.executable, "-c", LINGERING + use], check=True)
+
+
+def test_a_name_without_a_suffix_has_a_single_files_checkpoints(put, options):
+    storage, url = Storage(options=options), put("plain", b"a\nb\nc\n")
+    with ap.read_lines(ap.File(url, storage)).iterate() as run:
+        next(run)
+    assert list(ap.read_lines(url, storage=storage).iterate(state=run.state_dict())) == ["b", "c"]
+    put("several/1.txt", b"a\nb\n"), put("several/2.txt", b"c\n")
+    lines = ap.read_lines("s3://box/several", storage=storage)
+    with lines.iterate() as run:
+        next(run)
+    assert list(lines.iterate(state=run.state_dict())) == ["b", "c"]
