@@ -63,7 +63,8 @@ def tokenizer(folder):
     saved = json.loads((folder / _SPECIFICATION).read_text())
     specification = Tokenizer(models.BPE(saved["vocabulary"], list(map(tuple, saved["merges"]))))
     specification.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return specification.compile()
+    # From tokenizers 1.0 on, that is only a description. transformers still needs an older one.
+    return specification.compile() if hasattr(specification, "compile") else specification
 
 
 def write_text(stem, ids):
