@@ -7,8 +7,10 @@ few blocks. What lies beyond all that they had touched is dealt in turns, as by 
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -28,22 +30,20 @@ class Piece(NamedTuple):
     positions: range
 
 
-class Deal(NamedTuple):
+class Deal:
     """What `ranks` ranks share: the pieces, and then the tail, which is in the order `ranks`."""
 
-    pieces: list[Piece]
-    tail: range
-    ranks: int
-    remainder: str
-
-    @property
-    def _head(self) -> int:
-        return sum(len(piece.positions) for piece in self.pieces)
+    def __init__(self, pieces: list[Piece], tail: range, ranks: int, remainder: str) -> None:
+        self.pieces, self.tail, self.ranks, self.remainder = pieces, tail, ranks, remainder
+        self._edges = list(accumulate((len(piece.positions) for piece in pieces), initial=0))
+        self._head = self._edges[-1]
 
     def _parts(self, rank: int) -> tuple[list[Piece], range]:
         each, extra = divmod(head := self._head, self.ranks)
         start = rank * each + min(rank, extra)
-        own = _slice(self.pieces, start, start + each + (rank < extra))
+        stop = start + each + (rank < extra)
+        first, last = bisect_right(self._edges, start) - 1, bisect_right(self._edges, stop)
+        own = _slice(self.pieces[first:last], start - self._edges[first], stop - self._edges[first])
         return own, self.tail[(rank - head) % self.ranks :: self.ranks]
 
     def share(self, rank: int) -> list[Piece]:

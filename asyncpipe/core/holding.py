@@ -49,7 +49,9 @@ class Until(Node):
 
     async def run(self, context: Context, state: State) -> Stream:
         left = self._count
-        async with aclosing(context.open_ahead(self.source, state)) as stream:
+        # So that a few records of indexed files cost their own blocks, and not a whole window.
+        source = context.shared.plan(self.source, self.source.needs._replace(most=left))
+        async with aclosing(context.open_ahead(source, state)) as stream:
             while left and (chunk := await anext(stream, None)):
                 yield chunk.cut(0, left)
                 left -= min(left, len(chunk.items))

@@ -171,16 +171,31 @@ class Indexed(Node):
     async def deal(
         self, index: Callable[[int], Awaitable[Index]], earlier: tuple[Cut, ...]
     ) -> Deal:
-        pieces = []
-        for rank, given in enumerate(earlier[0]):
-            length = (await index(rank)).order.length
-            pieces.append(Piece(rank, range(length if given == cuts.ALL else given, length)))
+        lengths = await _lengths(index, 0, len(earlier[0]) - 1)
+        pieces = [
+            Piece(rank, range(length if given == cuts.ALL else given, length))
+            for rank, (given, length) in enumerate(zip(earlier[0], lengths, strict=True))
+        ]
         ranks = [*map(len, earlier[1:]), self.traits.shards[0][0]]
         remainder = next(each for each in self.walk() if each.traits.shards).settings["remainder"]
         deal = Deal(pieces, range(0), ranks[0], remainder)
         for cut, count in zip(earlier[1:], ranks[1:], strict=True):
             deal = deal.after(cut, None, count)
         return deal
+
+
+async def _lengths(index: Callable[[int], Awaitable[Index]], first: int, last: int) -> list[int]:
+    """Of these ranks' shares. None is longer than the one before, so few orders need be made."""
+    if (length := (await index(first)).order.length) == (await index(last)).order.length:
+        return [length] * (last + 1 - first)
+    middle = (first + last) // 2
+    return await _lengths(index, first, middle) + await _lengths(index, middle + 1, last)
+
+
+def _refuse_split(node: Node, context: Context) -> None:
+    """For a stage that is indexed, but runs as a stream because its state is of version 1."""
+    if node.indexed and context.lineage.split:
+        raise StateError("this state needs prefetch(concurrency=1) until its epoch has ended")
 
 
 class Reordering(Indexed):
@@ -209,8 +224,7 @@ class Reordering(Indexed):
     def run(self, context: Context, state: State) -> Stream:
         if self._goes_by_index(context.lineage.version):
             return super().run(context, state)
-        if self.indexed and context.lineage.split:
-            raise StateError("this state needs prefetch(concurrency=1) until its epoch has ended")
+        _refuse_split(self, context)
         return self.stream(context, state)
 
     def hand_over(self, states: list[State], change: Change) -> State:
@@ -247,8 +261,10 @@ class Joining(Indexed):
         raise NotImplementedError
 
     def run(self, context: Context, state: State) -> Stream:
-        by_index = self.indexed and context.lineage.version > 1
-        return super().run(context, state) if by_index else self.stream(context, state)
+        if self.indexed and context.lineage.version > 1:
+            return super().run(context, state)
+        _refuse_split(self, context)
+        return self.stream(context, state)
 
     def hand_over(self, states: list[State], change: Change) -> State:
         if self.indexed and change.version > 1:

@@ -227,9 +227,16 @@ class Passing(Node):
 
 def found_length(root: Node) -> float | None:
     """The length, after the sources that need to have read their indexes. It may block for long."""
-    if root.length is None and root.traits.in_blocks:
+    if measured(root) is None and root.traits.in_blocks:
         for node in root.walk():
             node.find_length()
+    return measured(root)
+
+
+def measured(root: Node) -> float | None:
+    """The length by the indexes as they were last read, in any run. It does no I/O."""
+    if root.traits.in_blocks:
+        for node in root.walk():
             node.length = node.measure()
     return root.length
 

@@ -146,6 +146,8 @@ class Format:
     encoding = "utf-8"  # Anything else is turned into UTF-8 before `parse` sees it.
     content: tuple[Any, ...] = ()  # The user's functions. With any, `parse` runs on a thread.
     parses_off_loop = False  # Beyond a small file, `parse` and its jobs run ahead on threads.
+    # What may stand for the rest of a file after any record, to spare reading the next one.
+    ending: bytes | None = None
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class Csv(Text):
             self.most_records = 1024
         else:
             self.parses_off_loop, self.most_records, self.most_bytes = True, _SLAB_ROWS, SLAB_BYTES
-        if self._quoted:  # A cache must tell it from None, which stored checkpoints spell alike.
+        if self._quoted:  # For caches and indexes, since stored checkpoints spell None alike.
             self.content += ("quoted",)
 
     @property

@@ -32,6 +32,7 @@ _NOT_A_KEY = re.compile(r"\.[^/\0]*\0|/\0")
 
 class WebDataset(Format):
     kind = "read_webdataset"
+    ending = bytes(2 * tar.BLOCK)  # A sample is otherwise known to be whole only at the next one.
 
     def __init__(self, decode: bool = False) -> None:
         self._decode = decode

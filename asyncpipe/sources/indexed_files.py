@@ -42,16 +42,20 @@ class IndexedFiles(Indexed):
         self._files, self._read, self._place = files, read, place
         self.name, self.content = f"{model.kind}(index)", model.content
         self.declare(lossy=model.traits.lossy, has_gaps=bool(model.traits.lossy), in_blocks=True)
-        self._settings = digest(describe(model.kind, settings), model.record_limit)[:8]
-        self._scanned: Layouts = {}  # Shared with the copies that run.
+        options = [each for each in model.content if isinstance(each, str)]  # Beyond `settings`.
+        self._settings = digest(describe(model.kind, settings), model.record_limit, *options)[:8]
+        self._known = _Known()
+
+    def measure(self) -> float | None:
+        return self._known.length
 
     def find_length(self) -> None:
-        if self.length is None:
+        if self._known.length is None:
             Engine(_Measuring(self), None, Lineage(), lambda node, needs: node).pull_blocking()
 
     async def catalog(self, context: Context) -> "_Kept":
         """Every round of a repeat sees the same files."""
-        kept = context.run_scope.keep(id(self._scanned), _Kept)
+        kept = context.run_scope.keep(self._known, _Kept)
         if kept.catalog is None:
             await unless_stopped(context.stop, self._load, context, kept)
         assert kept.catalog is not None
@@ -69,7 +73,7 @@ class IndexedFiles(Indexed):
         )
         name = self.kind if self._place else f"{self.kind}-{digest(identity(folder))}"
         store = await off_loop(Store, self._place, name)
-        kept.indexing = Indexing(store, self._settings, self._node_of, self._scanned)
+        kept.indexing = Indexing(store, self._settings, self._node_of, self._known.scanned)
         layouts = await kept.indexing.layouts(context, files)
         for file, layout in zip(files, layouts, strict=True):
             # It would end the run sooner or later, or else it has no position to be reported at.
@@ -77,6 +81,7 @@ class IndexedFiles(Indexed):
                 where, _, cause = layout.damage.partition(": ")
                 await self._node_of(file).skip(context, 0, cause, where)
         kept.catalog = await off_loop(Catalog, files, layouts)
+        self._known.length = kept.catalog.length
 
     def _node_of(self, file: File) -> FileNode:
         return self._read(file, 0)
@@ -121,7 +126,17 @@ class IndexedFiles(Indexed):
             ) from None
 
 
+class _Known:
+    """What the runs of one reader have learned. Its copies that run share this."""
+
+    def __init__(self) -> None:
+        self.scanned: Layouts = {}
+        self.length: int | None = None
+
+
 class _Kept:
+    """For one run."""
+
     catalog: Catalog | None = None
     indexing: Indexing
 
@@ -139,8 +154,6 @@ class _Measuring(Node):
         self._reader, self.name = reader, reader.name
 
     async def run(self, context: Context, state: State) -> Stream:
-        catalog = (await self._reader.catalog(context)).catalog
-        assert catalog is not None
-        self._reader.length = catalog.length
+        await self._reader.catalog(context)
         return
         yield

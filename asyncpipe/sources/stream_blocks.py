@@ -28,8 +28,6 @@ from asyncpipe.storage.reader import RandomFile, open_random
 
 _SLACK = 16  # A parser may look a little past a record, to see that it has ended.
 _MORE = 16 << 10  # If it needs the file's head or the next block's, at first so much is read.
-# A sample is known to be whole only at the next one's end, which this saves reading.
-_ENDINGS = {"read_webdataset": bytes(1024)}
 
 
 class StreamBlocks(FileBlocks):
@@ -79,7 +77,7 @@ class StreamBlocks(FileBlocks):
         self, layout: Layout, content: _Ranges | _Inflated, entry: BlockEntry, is_last: bool
     ) -> Parts:
         form, parts = self._format, _Collected(entry.records)
-        ending = None if is_last else _ENDINGS.get(form.kind)
+        ending = None if is_last else form.ending
         content.needed_from = entry.start
         try:
             data = await content.read(entry.start, entry.stop + (0 if ending else _SLACK))

@@ -12,7 +12,7 @@ from asyncpipe.core.context import Context
 from asyncpipe.core.handover import Change
 from asyncpipe.core.indexed import Joining, index_of
 from asyncpipe.core.locations import digest
-from asyncpipe.core.node import Node, known_lengths
+from asyncpipe.core.node import ENDLESS, Node, known_lengths
 from asyncpipe.core.order import LONGEST, Blocks, Indices, Order
 from asyncpipe.core.succession import hand_over_succession, one_after_another
 from asyncpipe.core.taking import Index, Part, Router, combined
@@ -30,6 +30,8 @@ class Concatenate(Joining):
         self.length = self.measure()
 
     def measure(self) -> float | None:
+        if any(source.length == ENDLESS for source in self.inputs):
+            return ENDLESS
         return sum(lengths) if (lengths := known_lengths(self.inputs)) else None
 
     def stream(self, context: Context, state: State) -> Stream:

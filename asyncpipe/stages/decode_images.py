@@ -72,7 +72,9 @@ def decode_images(
     target = choose(device, framework)
     lacks_codec = target is not None and device == "auto" and not has_codec()
     undelivered = options._replace(framework="cupy")
-    if options.on_error != "raise" and _has_full_batches(source):
+    # Filling up resumes by reading a batch again, which must not cost a pipeline its checkpoints.
+    may_read_again = source.traits.unresumable or not source.traits.unordered
+    if options.on_error != "raise" and may_read_again and _has_full_batches(source):
         decoded = stage(undelivered._replace(is_refilled=True), None if lacks_codec else target)
         return to_device(Refill(decoded), device, framework)
     if lacks_codec:

@@ -43,6 +43,11 @@ def why_not_movable(source: Node) -> str:
 
 def why_not_split(node: Node, turn: int = 1) -> str:
     """`turn` is how many of the node's outputs in a row are sure to be one worker's."""
+    if node.indexed and node.traits.has_gaps:
+        return (
+            "a reader that skips damaged records, since the workers would fall out of step. Leave "
+            "concurrency out, and give the slow maps executor='process' as well"
+        )
     if node.indexed:
         return ""
     if not node.inputs:

@@ -10,8 +10,10 @@ from asyncpipe.calls.stream import call_each
 from asyncpipe.core.arrays import ArrayPool
 from asyncpipe.core.chunk import After, Chunk, State, Stream, spaced
 from asyncpipe.core.context import Context
+from asyncpipe.core.handover import ENDED, Change
+from asyncpipe.core.holding import Gathering, starting_at
 from asyncpipe.core.node import Node
-from asyncpipe.core.replay import Bookmark, Replay, around
+from asyncpipe.core.replay import Replay, around
 from asyncpipe.core.traits import Needs
 from asyncpipe.elements.batch_rows import join_rows, take_rows
 
@@ -32,7 +34,7 @@ class _State(NamedTuple):
     given: int  # Of its rows.
 
 
-class Refill(Node):
+class Refill(Gathering):
     """Its input gives `Shortened` batches. Rows keep their order, and the last few are dropped."""
 
     kind = "refill"
@@ -53,8 +55,7 @@ class Refill(Node):
 
     async def _parts(self, context: Context, state: State) -> Stream:
         """For each full batch, the stretches of the input that make it."""
-        is_inside = isinstance(state, list | tuple) and state[0] == _INSIDE
-        _, saved, start = state if is_inside else (None, Bookmark(oldest_state=state), 0)
+        saved, start = _place(state)
         parts: list[tuple[Shortened, slice]] = []
         missing = 0
         async with aclosing(Replay(context, self.source, saved, ahead=True).spans) as spans:
@@ -71,11 +72,27 @@ class Refill(Node):
                             parts = []
                     start = 0
 
+    def hand_over(self, states: list[State], change: Change) -> State:
+        places = [s if s is None or s is ENDED else _place(s) for s in states]
+        return _State(_INSIDE, *super().hand_over(places, change), 0)
+
+    async def held(self, context: Context, state: State) -> list[Any]:
+        saved, given = state
+        spans = Replay(context, self.source, saved).spans
+        ((batch, rows, full_size),) = [short async for span in spans for short in span.rows]
+        return [Shortened(take_rows(batch, rows, slice(given, rows)), rows - given, full_size)]
+
     def needs_of_input(self, needs: Needs) -> Needs:
         return Needs(allocator=needs.allocator)
 
     def describe(self, needs: Needs = Node.needs) -> str:
         return ""  # It follows from the batch's drop_remainder, which a checkpoint has already.
+
+
+def _place(state: State) -> list[Any]:
+    """The bookmark, and how many rows of its batch have been given."""
+    is_inside = isinstance(state, list | tuple) and state[0] == _INSIDE
+    return list(state[1:]) if is_inside else [starting_at(state), 0]
 
 
 def _state(at: After, given: int, index: int) -> State:

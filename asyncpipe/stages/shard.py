@@ -19,7 +19,7 @@ from asyncpipe.core.handover import ENDED, Change, Debt
 from asyncpipe.core.holding import Until
 from asyncpipe.core.indexed import Order, Reordering, index_of
 from asyncpipe.core.node import ENDLESS, Node
-from asyncpipe.core.order import Indices
+from asyncpipe.core.order import Blocks, Indices
 from asyncpipe.core.ranks import refuse_disagreement
 from asyncpipe.core.spans import Span, Spans, spans
 from asyncpipe.core.taking import Index
@@ -109,9 +109,10 @@ class Shard(Reordering):
 
         count, first = self._share(max(0, order.length - dealt)), dealt + self.rank
         places = range(first, first + count * self.num_shards, self.num_shards)
-        if self.remainder == "pad":
-            order = order._replace(locate=partial(_wrapping, order))
-        return order.sliced(places)
+        if self.remainder != "pad":
+            return order.sliced(places)
+        own = order._replace(locate=partial(_wrapping, order)).sliced(places)
+        return own._replace(blocks=own.blocks and partial(_with_padding, own.blocks))
 
     async def stream(self, context: Context, state: State) -> Stream:
         read, upstream, given, cuts = _StreamState(*state or ())
@@ -174,6 +175,12 @@ class Shard(Reordering):
 
 def _wrapping(order: Order, positions: Indices) -> Indices:
     return order.locate(positions % order.length)
+
+
+def _with_padding(blocks_of: Callable[[int], Blocks], count: int) -> Blocks:
+    """A repeated element lies beyond the input's blocks, so it gets one of its own."""
+    found = blocks_of(count)
+    return Blocks.joined([found, Blocks.even(count - int(found.edges[-1]), 1, 1)])
 
 
 def _read(state: _StreamState) -> int:

@@ -1,5 +1,7 @@
 """`zip`: tuples of one element from each pipeline."""
 
+import asyncio
+import logging
 from collections.abc import Sequence
 from functools import partial
 from itertools import combinations
@@ -15,10 +17,14 @@ from asyncpipe.core.indexed import Joining, index_of
 from asyncpipe.core.locations import digest
 from asyncpipe.core.node import ENDLESS, Node, known_lengths
 from asyncpipe.core.order import Indices, Order
-from asyncpipe.core.stopping import Stop
+from asyncpipe.core.stopping import Stop, Stopped
 from asyncpipe.core.taking import Index, Part, Releases, combined
 from asyncpipe.core.traits import Needs
 from asyncpipe.elements.fields import as_tuples
+
+_PARTNER_SECONDS = 1.0  # How long stop() waits for a live input to complete a tuple.
+
+logger = logging.getLogger("asyncpipe")
 
 
 class Zip(Joining):
@@ -77,29 +83,61 @@ class Zip(Joining):
             for slot, source in enumerate(self.inputs)
         ]
 
-        # No message may be taken and then find no partner: stop() spares the inputs that are less
-        # likely to be live, and those whose end is known are asked first.
+        # No message should be taken and then find no partner. So the inputs whose end is known are
+        # asked first, and those that give only on demand last.
+        def turn(slot: int) -> tuple[bool, bool]:
+            return self.inputs[slot].length is None, self.inputs[slot].traits.on_demand
+
+        slots = range(len(cursors))
+        in_turn = sorted(slots, key=turn)
+        partners: list[Stop] = []  # Of live inputs that go on after stop().
+
         def pass_stop_on() -> None:
+            """It spares the inputs that are less likely to be live, or that cannot be ahead."""
             if any(stop.requested for stop in stops):
                 return
             pairs = zip(self.inputs, cursors, strict=True)
             ranks = [(source.traits.live, cursor.status.may_be_live) for source, cursor in pairs]
-            for stop, rank in zip(stops, ranks, strict=True):
-                if rank == max(ranks):
-                    stop.announce()
+            first, *others = [slot for slot in in_turn if ranks[slot] == max(ranks)]
+            stops[first].announce()
+            for slot in others:
+                if self.inputs[slot].traits.on_demand and any(ranks[slot]):
+                    partners.append(stops[slot])
+                else:
+                    stops[slot].announce()
+            if partners:
+                context.spawn(end_the_wait())
+
+        async def end_the_wait() -> None:
+            """Once a partner has not come for a whole period."""
+            before = None
+            while before != (now := (context.meter.elements, is_waiting)) or not is_waiting:
+                before = now
+                await asyncio.sleep(_PARTNER_SECONDS)
+            for stop in partners:
+                stop.announce()
 
         context.on_stop(pass_stop_on)
-        slots = range(len(cursors))
-        known_first = sorted(slots, key=lambda slot: self.inputs[slot].length is None)
-        while True:
-            if context.stop.requested:  # The loop may not have been told yet.
-                pass_stop_on()
-            for slot in known_first if context.status.may_be_live else slots:
-                if not await cursors[slot].refill():
-                    return
-            count = min(cursor.available for cursor in cursors)
-            after = partial(_state, [(cursor.at, cursor.offset) for cursor in cursors])
-            yield Chunk(as_tuples([cursor.take(count) for cursor in cursors]), after)
+        is_waiting = True
+        try:
+            while True:
+                if context.stop.requested:  # The loop may not have been told yet.
+                    pass_stop_on()
+                is_waiting = True
+                for slot in in_turn if context.status.may_be_live else slots:
+                    if not await cursors[slot].refill():
+                        return
+                is_waiting = False
+                count = min(cursor.available for cursor in cursors)
+                after = partial(_state, [(cursor.at, cursor.offset) for cursor in cursors])
+                yield Chunk(as_tuples([cursor.take(count) for cursor in cursors]), after)
+        except Stopped:
+            for source, cursor in zip(self.inputs, cursors, strict=True):
+                if source.traits.live and cursor.available:
+                    logger.warning(
+                        "zip has stopped, and drops what %s gave that found no partner", source.name
+                    )
+            raise
 
     def needs_of_input(self, needs: Needs) -> Needs:
         return needs.moved()._replace(held=True, most=needs.most)
