@@ -33,7 +33,10 @@ def refusal(reason: str) -> StateError:
 
 
 class Former(NamedTuple):
-    """How some stages were built before. With 0 ranks, the shards were as they are."""
+    """How some stages were built before. With 0 ranks, the shards were as they are.
+
+    Without `seeds`, so were the seeds.
+    """
 
     ranks: int = 0
     rank: int = 0
@@ -84,7 +87,7 @@ def as_before(node: Node, former: Former) -> Node:
         twin.inputs, twin.fusion = tuple([rebuilt(source) for source in node.inputs]), None
         if node.kind == "mix":
             twin.settings = node.settings | {"weights": next(weights)}
-        if node.seed:
+        if node.seed and former.seeds:
             twin.seed = Seed(next(seeds))
         if former.ranks and node.traits.shards:
             twin.declare(shards=(former[:2],))

@@ -16,9 +16,12 @@ class Merge(Node):
 
     def __init__(self, *sources: Node) -> None:
         super().__init__(*sources, inputs=len(sources))
-        self.length = sum(lengths) if (lengths := known_lengths(sources)) else None
+        self.length = self.measure()
         reason = "merge gives elements in the order in which they arrive"
         self.declare(unordered=reason, unresumable=f"{reason}; mix and concatenate can be resumed")
+
+    def measure(self) -> float | None:
+        return sum(lengths) if (lengths := known_lengths(self.inputs)) else None
 
     async def run(self, context: Context, state: State) -> Stream:
         arrived, has_stopped = Signal(), False

@@ -74,7 +74,8 @@ class Refill(Gathering):
 
     def hand_over(self, states: list[State], change: Change) -> State:
         places = [s if s is None or s is ENDED else _place(s) for s in states]
-        return _State(_INSIDE, *super().hand_over(places, change), 0)
+        (bookmark,) = super().hand_over(places, change)
+        return _State(_INSIDE, bookmark, 0)
 
     async def held(self, context: Context, state: State) -> list[Any]:
         saved, given = state

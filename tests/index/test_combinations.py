@@ -287,7 +287,7 @@ def images(ranks, rank):
 
 def decoded(rows):
     batches = rows.batch(4, drop_remainder=True)
-    return batches.decode_images(4, input_col="jpg", device="cpu", on_error="skip")
+    return batches.decode_images((4, 4), input_col="jpg", device="cpu", on_error="skip")
 
 
 def test_batches_that_are_filled_up_hand_over_their_rows():
