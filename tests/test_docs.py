@@ -12,6 +12,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
+import asyncpipe as ap
+from asyncpipe import image
 from tests.formats.support import example_of, tar_of, tfrecord_of
 from tests.image.pictures import encode, picture
 
@@ -156,3 +158,22 @@ def test_relative_links_resolve(page):
             if not target.exists() or (parts.fragment and parts.fragment not in anchors(target)):
                 broken.append(link)
     assert not broken
+
+
+def test_the_reference_lists_every_public_name():
+    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference.md").read_text("utf-8")))
+    assert {*ap.__all__, *image.__all__} <= named
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\(docs/([\w.]+\.md)\)", (ROOT / "README.md").read_text("utf-8"))
+    assert set(listed) == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_as_a_script(tmp_path, environment):
+    """Unlike the other pages, it may need neither a running loop nor any file."""
+    (tmp_path / "tutorial.py").write_text(program(ROOT / "docs/tutorial.md"))
+    command = [sys.executable, "tutorial.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
