@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import threading
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -20,6 +21,7 @@ from tests.image.pictures import encode, picture
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 OTHER_LANGUAGES = {"sh", "text", "json", "toml"}
+FRAMEWORKS = "accelerate|jax|lightning|transformers"  # Optional, and slow to import.
 
 # Like a notebook, this runs everything in one namespace, under a running loop.
 RUNNER = """
@@ -100,7 +102,7 @@ def environment(tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), Refusal) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         url = f"http://127.0.0.1:{server.server_port}"
-        foreign = re.compile("^(AWS|AZURE|GOOGLE|DASK)_|_PROXY$", re.IGNORECASE)
+        foreign = re.compile("^(AWS|AZURE|GOOGLE|DASK|XDG)_|_PROXY$", re.IGNORECASE)
         yield {name: value for name, value in os.environ.items() if not foreign.search(name)} | {
             "HOME": str(tmp_path),
             "HTTP_PROXY": url,
@@ -123,11 +125,20 @@ def scheduler():
         yield cluster.scheduler_address
 
 
-@pytest.mark.parametrize("page", [*filter(program, PAGES)], ids=lambda page: page.name)
+def frameworks_of(page):
+    return set(re.findall(rf"^(?:import|from) ({FRAMEWORKS})\b", program(page), re.MULTILINE))
+
+
+def case(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if frameworks_of(page) else [])
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if program(page)])
 def test_the_python_blocks_run(page, folder, environment, request):
     source = program(page)
-    if "torch" in source:
-        pytest.importorskip("torch")
+    for package in frameworks_of(page) | ({"torch"} if "torch" in source else set()):
+        if find_spec(package) is None:
+            pytest.skip(f"{package} is not installed")
     if "from distributed" in source:
         environment["DASK_SCHEDULER_ADDRESS"] = request.getfixturevalue("scheduler")
     done = subprocess.run(

@@ -22,6 +22,10 @@ class Autotune(enum.Enum):
 
 
 AUTOTUNE: Final = Autotune.AUTOTUNE
+"""As a concurrency or a buffer size, it lets the run find a good one. The output stays the same.
+
+    urls.map(download, concurrency=ap.AUTOTUNE)
+"""
 
 
 def integer(name: str, value: Any, minimum: int | None = 1) -> int:

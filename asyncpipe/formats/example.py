@@ -19,6 +19,8 @@ def parse_example(record: bytes, features: Features | None = None) -> dict[str, 
     int64 array, a float32 array or a list of bytes. A feature list of a `SequenceExample` is a
     list with one such value for each step.
 
+    Raises `FormatError` for a record that is no Example, or does not fit `features`.
+
         ap.parse_example(record, {"label": int, "image": bytes})
     """
     if not isinstance(record, bytes | bytearray | memoryview):

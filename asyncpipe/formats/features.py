@@ -19,6 +19,8 @@ class Feature:
 
     `dtype` is `int`, `float`, `bool`, `bytes`, `str` or a NumPy number type. The first size of
     `shape` may be None, for any length. Numbers with a shape are arrays; bytes and text are lists.
+    Without a `default`, a record that lacks the feature is a `FormatError`. A `default` that does
+    not fit raises `ArgumentError`, and another `dtype` raises `ArgumentTypeError`.
 
         Feature(np.int32, shape=(None,))
         Feature(float, default=1.0)

@@ -75,14 +75,21 @@ def _decoded(image: Encoded, size: Size | None, mode: str) -> NDArray[Any]:
 
 
 def resize(image: Pixels, size: Size) -> Pixels:
-    """The whole image at (height, width), antialiased."""
+    """The whole image at `size` (height, width), antialiased.
+
+    Like the other steps, it raises `ElementError` unless `image` is uint8 of (height, width, 3).
+
+        small = image.resize(pixels, (64, 64))
+    """
     return resample(image, Box(0, 0, *_sides(image)), recipe.check_size(size))
 
 
 def center_crop(image: Pixels, size: Size, *, fraction: float = 1.0) -> Pixels:
     """The largest middle part in the shape of `size`, or `fraction` of its sides, at `size`.
 
-    ImageNet's "resize to 256, crop 224" is `center_crop(image, (224, 224), fraction=0.875)`.
+    The errors are those of `resize`. ImageNet's "resize to 256, crop 224" is:
+
+        image.center_crop(pixels, (224, 224), fraction=0.875)
     """
     size, fraction = recipe.check_size(size), recipe.check_share("fraction", fraction)
     return resample(image, recipe.center_box(*_sides(image), size[1] / size[0], fraction), size)
@@ -98,7 +105,9 @@ def random_resized_crop(
 ) -> Pixels:
     """A random part at `size`: `scale` bounds its share of the area, `ratio` its width by height.
 
-    images.random_map(lambda x, rng: image.random_resized_crop(x, rng, (224, 224)), seed=0)
+    Raises `ArgumentTypeError` unless `rng` is a NumPy generator, and otherwise as `resize` does.
+
+        images.random_map(lambda x, rng: image.random_resized_crop(x, rng, (224, 224)), seed=0)
     """
     draws = _draws(rng, recipe.BOX_DRAWS)
     box = recipe.random_box(*_sides(image), draws, *recipe.check_bounds(scale, ratio))
@@ -106,7 +115,12 @@ def random_resized_crop(
 
 
 def random_flip(image: Pixels, rng: np.random.Generator, probability: float = 0.5) -> Pixels:
-    """The image mirrored left to right, or else the image itself."""
+    """The image mirrored left to right with this `probability`, or else the image itself.
+
+    The errors are those of `random_resized_crop`.
+
+        images.random_map(image.random_flip, seed=0)
+    """
     _sides(image)
     mirror = _draws(rng, 1)[0] < recipe.check_share("probability", probability, zero=True)
     result: Pixels = library("cv2").flip(image, 1) if mirror else image
@@ -114,7 +128,12 @@ def random_flip(image: Pixels, rng: np.random.Generator, probability: float = 0.
 
 
 def random_brightness(image: Pixels, rng: np.random.Generator, amount: float) -> Pixels:
-    """The image times a factor between `1 - amount` and `1 + amount`, stopping at 255."""
+    """The image times a factor between `1 - amount` and `1 + amount`, stopping at 255.
+
+    The errors are those of `random_resized_crop`.
+
+        images.random_map(lambda x, rng: image.random_brightness(x, rng, 0.2), seed=0)
+    """
     _sides(image)
     gain = recipe.gain(_draws(rng, 1)[0], recipe.check_share("amount", amount, zero=True))
     result: Pixels = library("cv2").convertScaleAbs(image, alpha=gain)
@@ -129,7 +148,13 @@ def normalize(
     layout: Literal["HWC", "CHW"] = "HWC",
     dtype: Literal["float16", "float32"] = "float32",
 ) -> NDArray[Any]:
-    """`(image / 255 - mean) / std`, with the channels last or, as PyTorch has them, first."""
+    """`(image / 255 - mean) / std`, with the channels last or, as PyTorch has them, first.
+
+    `mean` and `std` are one number or three, by default ImageNet's. `layout` and `dtype` are the
+    result's. The errors are those of `resize`.
+
+        images.map(lambda x: image.normalize(x, layout="CHW"), executor="thread")
+    """
     sides = _sides(image)
     checks.choice("layout", layout, "HWC", "CHW")
     out = np.empty(

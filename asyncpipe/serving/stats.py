@@ -31,22 +31,40 @@ class Histogram:
 
 @dataclasses.dataclass(frozen=True)
 class ServiceStats:
-    """Counts and histograms are totals, which only grow. Times are in seconds."""
+    """What `Service.stats` gives. Counts and histograms only grow, and times are in seconds.
 
-    pending: int  # Inputs that were accepted and are not yet answered.
-    queue_depth: int  # Inputs, and outputs of a flat_map, that wait for a stage or a batch.
+        print(service.stats().latency["p99"])
+
+    Attributes:
+        pending: inputs that were accepted and are not yet answered.
+        queue_depth: inputs, and outputs of a `flat_map`, that wait for a stage or a batch.
+        served: requests that got their result.
+        failed: requests that got an error.
+        timed_out: requests whose `timeout` passed.
+        cancelled: requests whose caller left, and streams that were closed early.
+        rejected: requests that the service had no room for.
+        batch_sizes: how many batches had each size.
+        latency: "p50", "p90" and "p99" of recent results.
+        latency_histogram: the times until a result, or until a stream's first output.
+        queue_time_histogram: the times until the model began on a request.
+        pipeline: the report on the stages.
+    """
+
+    pending: int
+    queue_depth: int
     served: int
     failed: int
     timed_out: int
     cancelled: int
     rejected: int
-    batch_sizes: dict[int, int]  # How many batches had each size.
-    latency: dict[str, float]  # "p50", "p90" and "p99" of recent results.
-    latency_histogram: Histogram  # For a stream, until its first output.
-    queue_time_histogram: Histogram  # Until the model began on the request.
+    batch_sizes: dict[int, int]
+    latency: dict[str, float]
+    latency_histogram: Histogram
+    queue_time_histogram: Histogram
     pipeline: Stats
 
     def as_dict(self) -> dict[str, Any]:
+        """The same figures as plain values, for JSON or a log."""
         return dataclasses.asdict(self)
 
 

@@ -42,6 +42,10 @@ class Storage:
         parallel_ranges: the most extra connections that a run uses for large objects.
         max_object_size: the most bytes that `fetch` accepts for one object.
         options: keyword arguments for the object store, such as `endpoint` and `region`.
+
+    Raises:
+        ArgumentError: a number is out of range, a header is malformed, or `cache_dir` is a URL.
+        ArgumentTypeError: an argument has the wrong type.
     """
 
     headers: Headers | Callable[[], Headers | Awaitable[Headers]] | None = field(
@@ -118,6 +122,10 @@ class Pin(NamedTuple):
 
 class File(str):
     """The path or URL of one file, with the `Storage` that reaches it. Never read as a pattern.
+
+    It is a `str`. `list_files` and `write` give them, and you can make one of a `location`:
+
+        ap.read_csv(ap.File("https://example.org/sales[2024].csv", storage))
 
     Attributes:
         storage: how the file is reached.

@@ -21,12 +21,29 @@ _ALL_CORES = "keeps all {} cores busy: make it cheaper, cache() it, or use more 
 
 @dataclasses.dataclass(frozen=True)
 class StageStats:
+    """The figures of one stage, in `Stats.stages`.
+
+        retried = {stage.name: stage.retries for stage in run.stats().stages}
+
+    Attributes:
+        name: the stage and its function, or the `name` that it was given.
+        depth: 0 on the main line, and more inside a lane or a branch.
+        elements: how many it has given.
+        rate: elements a second.
+        busy: seconds of its own work, divided by its concurrency.
+        waiting: seconds that it waited for its input.
+        concurrency: the calls or lanes that it now allows at once.
+        buffered_bytes: what it now holds of the memory budget.
+        retries: how many attempts were repeated.
+        skipped: how many errors were skipped.
+    """
+
     name: str
-    depth: int  # 0 on the main line, and more inside a lane or a branch.
+    depth: int
     elements: int
-    rate: float  # Elements a second.
-    busy: float  # Seconds of its own work, divided by its concurrency.
-    waiting: float  # Seconds that it waited for its input.
+    rate: float
+    busy: float
+    waiting: float
     concurrency: int
     buffered_bytes: int
     retries: int
@@ -35,16 +52,28 @@ class StageStats:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Stats:
-    """Prints as a table, and shows as bars in a notebook."""
+    """What `Run.stats` gives. It prints as a table, and shows as bars in a notebook.
+
+        print(run.stats().advice)
+
+    Attributes:
+        seconds: how long the run has lasted.
+        consumer_waiting: seconds that your loop waited for elements.
+        gil_waiting: seconds that a `for` loop's own steps lost to the stages' threads.
+        stages: the figures of each stage, from the source to the consumer.
+        bottleneck: the name of the stage that holds the others back, or "consumer".
+        advice: what to try.
+    """
 
     seconds: float
     consumer_waiting: float
-    gil_waiting: float  # Seconds that a `for` loop's own steps lost to the stages' threads.
-    stages: list[StageStats]  # From the source to the consumer.
-    bottleneck: str  # A stage's name, or "consumer".
+    gil_waiting: float
+    stages: list[StageStats]
+    bottleneck: str
     advice: str
 
     def as_dict(self) -> dict[str, Any]:
+        """The same figures as plain values, for JSON or a log."""
         return dataclasses.asdict(self)
 
     def __repr__(self) -> str:
