@@ -49,7 +49,14 @@ class Service(Generic[T]):
     """Start it with `async with`, then `await service(x)` from any task on that loop.
 
     Blocking code starts it with `with`, and uses `service.call(x)` from any thread. Leaving the
-    block refuses new requests and waits for the accepted ones.
+    block refuses new requests and waits for the accepted ones. `Pipeline.serve` makes a service.
+
+        async with ap.requests().batch(32).map(model).unbatch().serve() as service:
+            label = await service(image, timeout=1.0)
+
+    `service(x, timeout=None, priority=0)` gives the result for `x`, or raises its exception. It
+    raises `Overloaded` at once if the service is full, `TimeoutError` after `timeout` seconds, and
+    `Dropped` if a filter left the request out. A higher `priority` goes first.
     """
 
     def __init__(self, node: Node, max_pending: int) -> None:
@@ -356,7 +363,12 @@ class Service(Generic[T]):
                     caller.fail(_stopped(self._crash))
 
     def stats(self) -> ServiceStats:
-        """Counts, histograms and the report on the stages. Works at any time, from any thread."""
+        """Counts, histograms and the report on the stages.
+
+        It works before the start and after the end, and from any thread.
+
+            print(service.stats().queue_depth)
+        """
         tickets = [ticket for backlog in self._backlogs for _, ticket in backlog.entries()]
         queue_depth = sum(not ticket.abandoned for ticket in tickets)
         return self._tally.stats(len(self._pending), queue_depth, measure_service(self._engine))

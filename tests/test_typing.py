@@ -1,4 +1,4 @@
-"""Element types flow through a chain, and each public method explains itself."""
+"""Element types flow through a chain, and each public name explains itself."""
 
 import inspect
 import subprocess
@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import asyncpipe as ap
+from asyncpipe import image
 
 TYPED = """
 from collections.abc import AsyncIterator, Iterator
@@ -86,3 +87,16 @@ def test_element_types(pytestconfig):
 def test_a_method_has_an_example(name):
     last_line = inspect.getdoc(getattr(ap.Pipeline, name)).splitlines()[-1]
     assert last_line.startswith("    ")
+
+
+def documented():
+    names = [getattr(module, name) for module in (ap, image) for name in module.__all__]
+    methods = [each for name, each in vars(ap.Run).items() if not name.startswith("_")]
+    results = image.ImageError, image.ImageFolder  # The functions that give them have the examples.
+    return [each for each in names if callable(each) and each not in results] + methods
+
+
+@pytest.mark.parametrize("public", documented(), ids=lambda each: getattr(each, "__name__", None))
+def test_a_public_name_has_an_example(public):
+    paragraphs = inspect.getdoc(public).split("\n\n")
+    assert any(paragraph.startswith("    ") for paragraph in paragraphs)
