@@ -1,15 +1,16 @@
-"""The main job for a long time under faults: `python -m benchmarks.soak [minutes]`.
+"""Whole jobs for a long time under faults: `python -m benchmarks.soak [minutes] [job ...]`.
 
-A trainer process streams shards from a loopback server that resets a fifth of its responses. Its
-workers are killed every few seconds, and it is itself killed now and then and restarted from its
-checkpoint. Every epoch must hold every sample once, and memory and descriptors must stay flat.
+Three jobs read shards from a loopback server that resets a fifth of its responses: one streams them
+into a training loop, one does so through an index, and one writes them to new shards. Each job's
+workers are killed every few seconds, and it is itself killed now and then and started again. Every
+epoch must hold every sample once, and memory and descriptors must stay flat.
 """
 
+import argparse
 import contextlib
 import json
-import os
 import random
-import signal
+import shutil
 import socket
 import struct
 import subprocess
@@ -18,6 +19,8 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -29,6 +32,7 @@ from benchmarks import corpus
 
 SHARDS = 8
 FILES = SHARDS * corpus.per_file("photo-shards")
+WINDOW_BYTES = 64 << 20  # Less than the shards hold, so that an epoch has several windows.
 faults = Counter()
 
 
@@ -70,71 +74,140 @@ def decode(sample):
     return image.decode(sample["jpg"], (128, 128)), int(sample["__key__"])
 
 
-def train(url, checkpoint):
+def thumbnail(sample):
+    pixels, key = decode(sample)
+    return {"__key__": str(key), "npy": pixels[::4, ::4]}
+
+
+def streamed(shards, folder):
+    files = ap.list_files(shards).shuffle(seed=0)
+    return files.interleave(ap.read_webdataset).shuffle(200, seed=0)
+
+
+def indexed(shards, folder):
+    samples = ap.read_webdataset(shards, index=folder / "index")
+    return samples.shuffle(seed=0, window_bytes=WINDOW_BYTES)
+
+
+def load(folder):
+    return json.loads((folder / "checkpoint.json").read_text())
+
+
+def save(folder, *, epochs, state=None, seen=()):
+    part = folder / "checkpoint.part"
+    part.write_text(json.dumps({"epochs": epochs, "state": state, "seen": seen}))
+    part.replace(folder / "checkpoint.json")
+
+
+def check(keys, epoch):
+    if sorted(keys) != list(range(FILES)):
+        sys.exit(f"epoch {epoch} did not hold every sample once")
+
+
+def train(read, shards, folder):
     """Runs until it is killed, or until an epoch is wrong."""
-    saved = json.loads(checkpoint.read_text())
-    shards = ap.list_files(f"{url}/{{0..{SHARDS - 1}}}.tar").shuffle(seed=0)
-    samples = shards.interleave(ap.read_webdataset).shuffle(200, seed=0)
+    samples = read(shards, folder)
     pipe = samples.map(decode, executor="process", concurrency=2).batch(32).prefetch()
     while True:
-        with (
-            pipe.iterate(state=saved["state"])
-            if saved["state"]
-            else pipe.iterate(epoch=saved["epochs"]) as run
-        ):
+        saved = load(folder)
+        epoch, state, seen = saved["epochs"], saved["state"], saved["seen"]
+        with pipe.iterate(state=state) if state else pipe.iterate(epoch=epoch) as run:
             for _, keys in run:
-                saved |= {"state": run.state_dict(), "seen": saved["seen"] + keys.tolist()}
-                checkpoint.with_suffix(".part").write_text(json.dumps(saved))
-                checkpoint.with_suffix(".part").replace(checkpoint)
+                seen += keys.tolist()
+                save(folder, epochs=epoch, state=run.state_dict(), seen=seen)
                 time.sleep(0.1)  # The training step.
-        if sorted(saved["seen"]) != list(range(FILES)):
-            sys.exit(f"epoch {run.epoch} did not hold every sample once")
-        saved = {"state": None, "seen": [], "epochs": run.epoch + 1}
+        check(seen, epoch)
+        save(folder, epochs=epoch + 1)
 
 
-def torment(trainer, seconds):
-    """Kills workers for a while, then the trainer. Gives its megabytes and descriptors."""
-    process, ends, readings = psutil.Process(trainer.pid), time.monotonic() + seconds, []
+def write(shards, folder):
+    """Fills one folder after another, and reads each back through the index that came with it."""
+    pipe = indexed(shards, folder).map(thumbnail, executor="process", concurrency=2, rate=300)
+    while True:
+        epoch = load(folder)["epochs"]
+        parts = folder / f"parts-{epoch}"
+        pipe.write(parts, "webdataset", max_rows=100, progress=False)
+        written = ap.read_webdataset(parts, index=parts / "_soak.index").shuffle(seed=epoch)
+        check([int(sample["__key__"]) for sample in written], epoch)
+        save(folder, epochs=epoch + 1)
+        shutil.rmtree(parts)
+
+
+JOBS = {"stream": partial(train, streamed), "index": partial(train, indexed), "write": write}
+
+
+def measure(process):
+    """The job's resident and shared megabytes, its workers' own megabytes, and its descriptors."""
+    workers = 0
+    for worker in process.children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            workers += worker.memory_full_info().uss
+    memory = process.memory_info()
+    return memory.rss / 1e6, memory.shared / 1e6, workers / 1e6, process.num_fds()
+
+
+def torment(name, job, seconds):
+    """Kills a job's workers for a while, and gives what was measured meanwhile."""
+    process, ends, readings = psutil.Process(job.pid), time.monotonic() + seconds, []
     while time.monotonic() < ends:
         time.sleep(random.uniform(2, 5))
-        if trainer.poll() is not None:
-            sys.exit("the trainer failed")
-        readings.append((process.memory_info().rss / 1e6, process.num_fds()))
-        for worker in random.sample(process.children(), min(1, len(process.children()))):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(worker.pid, signal.SIGKILL)
+        if job.poll() is not None:
+            sys.exit(f"the {name} job failed")
+        readings.append(measure(process))
+        if workers := process.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                random.choice(workers).kill()
                 faults["workers killed"] += 1
-    faults["trainers killed"] += 1
     return readings
 
 
-def main(minutes):
-    corpus.build("photo-shards")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ThreadingHTTPServer(("127.0.0.1", 0), Resetting) as server,
-    ):
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        checkpoint = Path(folder, "checkpoint.json")
-        checkpoint.write_text(json.dumps({"state": None, "seen": [], "epochs": 0}))
-        url = f"http://127.0.0.1:{server.server_port}"
+def soak(name, shards, minutes):
+    """Puts one job through all its lives, and gives its report."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        save(folder, epochs=0)
+        command = [sys.executable, "-m", "benchmarks.soak", "--as-job", name, shards, folder]
         # Many short lives try the restarts, and one long one shows any leak.
         for share in [1 / 60] * 20 + [2 / 3]:
-            command = [sys.executable, "-m", "benchmarks.soak", url, checkpoint]
-            with subprocess.Popen(command) as trainer:
+            with subprocess.Popen(command) as job:
                 try:
-                    readings = torment(trainer, 60 * minutes * share)
+                    readings = torment(name, job, 60 * minutes * share)
                 finally:
-                    trainer.kill()
+                    job.kill()
+            faults["jobs killed"] += 1
+        lines = [f"{name}: {load(folder)['epochs']} whole epochs. The quarters of its last life:"]
+    for quarter in np.array_split(np.array(readings), min(4, len(readings))):
+        resident, shared, workers, descriptors = np.median(quarter, axis=0)
+        lines.append(
+            f"  {resident:.0f} MB, of which {shared:.0f} are libraries and shared memory;"
+            f" {workers:.0f} MB in workers; {descriptors:.0f} descriptors"
+        )
+    return "\n".join(lines)
+
+
+def main(minutes, names):
+    corpus.build("photo-shards")
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), Resetting) as server,
+        ThreadPoolExecutor(len(names)) as pool,
+    ):
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        shards = f"http://127.0.0.1:{server.server_port}/{{0..{SHARDS - 1}}}.tar"
+        reports = list(pool.map(partial(soak, shards=shards, minutes=minutes), names))
         server.shutdown()
-        print(f"{json.loads(checkpoint.read_text())['epochs']} whole epochs under {dict(faults)}")
-    for number, part in enumerate(np.array_split(np.array(readings), 4), 1):
-        megabytes, descriptors = np.median(part, axis=0)
-        print(f"last trainer, quarter {number}: {megabytes:.0f} MB, {descriptors:.0f} descriptors")
+    print(*reports, f"All under {dict(faults)}", sep="\n")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        train(sys.argv[1], Path(sys.argv[2]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("minutes", nargs="?", type=float, default=20)
+    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=f"some of {', '.join(JOBS)}")
+    parser.add_argument("--as-job", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.as_job:
+        name, shards, folder = arguments.as_job
+        JOBS[name](shards, Path(folder))
+    elif unknown := set(arguments.jobs) - set(JOBS):
+        parser.error(f"no such job: {', '.join(sorted(unknown))}")
     else:
-        main(float(sys.argv[1]) if len(sys.argv) > 1 else 20)
+        main(arguments.minutes, arguments.jobs)
