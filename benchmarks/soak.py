@@ -8,6 +8,7 @@ epoch must hold every sample once, and memory and descriptors must stay flat.
 
 import argparse
 import contextlib
+import glob
 import json
 import random
 import shutil
@@ -146,17 +147,25 @@ def measure(process):
     return memory.rss / 1e6, memory.shared / 1e6, workers / 1e6, process.num_fds()
 
 
-def torment(name, job, seconds):
+def progress(folder):
+    """A value that changes with each training step, and with each part that is written."""
+    return load(folder), glob.glob("parts-*/part-*", root_dir=folder)
+
+
+def torment(name, job, folder, seconds):
     """Kills a job's workers for a while, and gives what was measured meanwhile."""
     process, ends, readings = psutil.Process(job.pid), time.monotonic() + seconds, []
+    at_last_kill = None
     while time.monotonic() < ends:
         time.sleep(random.uniform(2, 5))
         if job.poll() is not None:
             sys.exit(f"the {name} job failed")
         readings.append(measure(process))
-        if workers := process.children():
+        # A run rightly gives up after three deaths in a row, so let it recover in between.
+        if (workers := process.children()) and progress(folder) != at_last_kill:
+            at_last_kill = progress(folder)
             with contextlib.suppress(psutil.NoSuchProcess):
-                random.choice(workers).kill()
+                min(workers, key=psutil.Process.create_time).kill()
                 faults["workers killed"] += 1
     return readings
 
@@ -171,7 +180,7 @@ def soak(name, shards, minutes):
         for share in [1 / 60] * 20 + [2 / 3]:
             with subprocess.Popen(command) as job:
                 try:
-                    readings = torment(name, job, 60 * minutes * share)
+                    readings = torment(name, job, folder, 60 * minutes * share)
                 finally:
                     job.kill()
             faults["jobs killed"] += 1
