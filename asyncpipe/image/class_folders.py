@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import overload
@@ -13,6 +14,10 @@ from asyncpipe.storage import folders, listing, local
 from asyncpipe.storage.config import DEFAULT, File, Storage, checked_storage
 
 _Classes = dict[str, list[str]]  # The files of each. Those that lie in the root are under "".
+# One alone proves nothing: "train" is also a class of vehicle.
+_SPLIT = re.compile(
+    r"(.*[ _-])?(train(ing)?|val(id(ation)?)?|test(ing)?|eval|dev)([ _-]?set|\d*)", re.I
+)
 
 logger = logging.getLogger("asyncpipe")
 
@@ -68,7 +73,8 @@ def folder(
         storage: how to reach the files.
 
     Raises:
-        ArgumentError: `root` has no folders of images, or one that `classes` leaves out.
+        ArgumentError: `root` has no folders of images, or one that `classes` leaves out. Without
+            `classes`, also if its folders look like splits, such as "train" and "val".
         StorageError: it cannot be listed.
     """
     if not isinstance(root, str | os.PathLike):
@@ -83,8 +89,8 @@ def folder(
     if loose:
         first = shown(loose[0])
         logger.warning("image.folder leaves out %d in no class, such as %s", len(loose), first)
-    if classes is None and len(found) == 1:
-        _check_not_above_classes(root, *found.items())
+    if classes is None:
+        _check_not_above_classes(root, found)
     names = sorted(found) if classes is None else _checked_classes(classes, found)
     paths: list[str] = []
     labels: list[int] = []
@@ -138,15 +144,26 @@ def _is_class(name: str) -> bool:
     return not name.startswith(".") and name not in ("__MACOSX", "__pycache__", "lost+found")
 
 
-def _check_not_above_classes(root: str, only: tuple[str, list[str]]) -> None:
-    """A zip often holds one folder, with the classes in that."""
-    name, paths = only
-    if all(os.path.basename(os.path.dirname(path)) != name for path in paths):
-        deeper = f"{shown(root).rstrip('/')}/{name}"
+def _check_not_above_classes(root: str, found: _Classes) -> None:
+    """A data set often holds one folder, or one for each split, with the classes in those."""
+    names = sorted(name for name, paths in found.items() if paths)
+    splits = [name for name in names if _SPLIT.fullmatch(name)]
+    name = max(splits or names, key=lambda name: len(found[name]))
+    deeper = f"{shown(root).rstrip('/')}/{name}"
+    if len(splits) > 1:
+        raise ArgumentError(
+            f"{shown(root)} has the folders {splits}, which look like splits and not classes. Give "
+            f"one as the root, such as {deeper!r}; if they are classes, pass them all as classes="
+        )
+    if len(names) == 1 and all(_parent(path) != name for path in found[name]):
         raise ArgumentError(
             f"{shown(root)} has only the folder {name!r}, with more folders in it. If those are "
             f"the classes, give {deeper!r} as the root; if not, pass classes=[{name!r}]"
         )
+
+
+def _parent(path: str) -> str:
+    return os.path.basename(os.path.dirname(path))
 
 
 def _checked_classes(classes: Sequence[str], found: _Classes) -> list[str]:

@@ -80,3 +80,23 @@ def test_a_disk_cache_notices_a_changed_image(root, tmp_path):
     first_image()
     (root / IMAGES[0]).write_bytes(data := encode(picture(8, 8, 99), "PNG"))
     assert np.array_equal(first_image(), image.decode(data))
+
+
+@pytest.mark.parametrize(
+    "splits", [("train", "val"), ("Training", "Test"), ("seg_train", "seg_test")]
+)
+def test_splits_are_not_taken_for_classes(tmp_path, splits):
+    for name in f"{splits[0]}/cat/1.jpg", f"{splits[0]}/dog/1.jpg", f"{splits[1]}/1.jpg":
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    with pytest.raises(ap.ArgumentError, match=f"look like splits.*/{splits[0]}'"):
+        image.folder(tmp_path)
+    assert image.folder(tmp_path, classes=splits).labels == [0, 0, 1]
+    assert image.folder(tmp_path / splits[0]).classes == ["cat", "dog"]
+
+
+def test_a_train_may_be_a_vehicle(tmp_path):
+    for name in "bus", "contest", "train":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.jpg").touch()
+    assert image.folder(tmp_path).classes == ["bus", "contest", "train"]
