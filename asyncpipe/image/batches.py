@@ -62,17 +62,33 @@ def plan(
     parallel: ParallelLoop,
 ) -> list[Row]:
     """An image's draws follow from its place, so a bad neighbour does not change them."""
-    bits = draws(key, 0, len(encoded) * DRAWS).reshape(-1, DRAWS) >> np.uint64(11)
-    numbers = (bits / (1 << 53)).tolist()
+    choose = _chooser(recipe, key, len(encoded))
 
     def one(place: int) -> Row | None:
         image = failures.attempt(place, examine, encoded[place], max_pixels)
-        return image and Row(place, image, recipe.choose(image, numbers[place]))
+        return image and Row(place, image, choose(place, image))
 
     # Files are worth threads, since they have to be read.
     are_files = len(encoded) and as_file(encoded[0]) is not None
     rows = parallel.map(one, len(encoded)) if are_files else map(one, range(len(encoded)))
     return list(filter(None, rows))
+
+
+def _chooser(recipe: Recipe, key: int, count: int) -> Callable[[int, Encoded], Choice]:
+    """A function of an image's place and the image. It holds the GIL, so it is kept short."""
+    if recipe.is_random:
+        bits = draws(key, 0, count * DRAWS).reshape(-1, DRAWS) >> np.uint64(11)
+        numbers = (bits / (1 << 53)).tolist()
+        return lambda place, image: recipe.choose(image, numbers[place])
+
+    by_size: dict[Size, Choice] = {}
+
+    def without_draws(place: int, image: Encoded) -> Choice:
+        if (size := image.upright_size) not in by_size:
+            by_size[size] = recipe.choose(image, (0.0,) * DRAWS)
+        return by_size[size]
+
+    return without_draws
 
 
 def cut_masks(
