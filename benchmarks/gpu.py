@@ -1,7 +1,8 @@
-"""Batches of 256 delivered to a GPU as PyTorch tensors: `python -m benchmarks gpu`.
+"""Batches of 256 delivered to a GPU: `python -m benchmarks gpu`.
 
-The targets are set for an H100 with 16 cores. It needs the `cuda12` or `cuda13` extra and a build
-of PyTorch with CUDA. A pass ends only when the GPU has finished with its last batch.
+The targets are set for an H100 with 16 cores. It needs the `cuda12` or `cuda13` extra, and the
+`image` extra for JPEGs. Only the peers need PyTorch, in a build with CUDA. A pass ends only when
+the GPU has finished with its last batch. `benchmarks.hardware` runs these rows after the tests.
 """
 
 from functools import partial
@@ -9,15 +10,14 @@ from functools import partial
 import numpy as np
 
 import asyncpipe as ap
-from benchmarks import corpus, peers
+from benchmarks import corpus, drawn_photos, peers
 from benchmarks.corpus import IMAGE_SIZE, decode_with_pillow
 from benchmarks.harness import CORES, Row
 from benchmarks.rows import big, jpeg
 from benchmarks.targets import of_limit, times_best
 
 BATCH = 256
-ON_GPU = {"device": "cuda", "framework": "torch"}
-_GPU = "cupy torch"
+_PEER = "cupy torch"
 _WORKERS = max(1, CORES - 2)  # Leaves a core for the consumer and one for the pinning thread.
 _STEP_NANOSECONDS = 10_000_000
 _SPIN = r"""
@@ -56,8 +56,16 @@ def pinned_loader(fn, items, *, tuned):
     return one_pass
 
 
+def as_cupy(batch):
+    """A peer's tensor becomes an array over the same memory."""
+    import cupy
+
+    return cupy.asarray(batch)
+
+
 def extremes(batch):
-    return np.stack([bound.cpu().numpy() for bound in batch.flatten(1).aminmax(dim=1)], axis=1)
+    images = as_cupy(batch).reshape(len(batch), -1)
+    return np.stack([images.min(axis=1).get(), images.max(axis=1).get()], axis=1)
 
 
 arrays = Row(
@@ -71,36 +79,41 @@ arrays = Row(
 )
 
 
-@arrays.ours(needs=_GPU)
+@arrays.ours(needs="cupy")
 def arrays_pipeline(n):
-    return ap.range(n).map(big.make_image, executor="thread").batch(BATCH).prefetch(**ON_GPU)
+    return ap.range(n).map(big.make_image, executor="thread").batch(BATCH).prefetch(device="cuda")
 
 
-@arrays.aside("asyncpipe, processes", needs=_GPU)
+@arrays.aside("asyncpipe, processes", needs="cupy")
 def arrays_from_processes(n):
-    return ap.range(n).map(big.make_image, executor="process").batch(BATCH).prefetch(**ON_GPU)
+    return ap.range(n).map(big.make_image, executor="process").batch(BATCH).prefetch(device="cuda")
 
 
-@arrays.peer("DataLoader, pinned", needs=_GPU, share=1 / 2)
+@arrays.peer("DataLoader, pinned", needs=_PEER, share=1 / 2)
 def arrays_loader(n, tuned=False):
     return pinned_loader(big.make_image, range(n), tuned=tuned)
 
 
-@arrays.peer("DataLoader, pinned, persistent, side stream", needs=_GPU, share=1 / 2)
+@arrays.peer("DataLoader, pinned, persistent, side stream", needs=_PEER, share=1 / 2)
 def arrays_loader_tuned(n):
     return arrays_loader(n, tuned=True)
 
 
-@arrays.limit("the link: one pinned batch again and again", needs=_GPU)
+@arrays.limit("the link: one pinned batch again and again", needs="cupy")
 def bare_copies(n):
-    import torch
+    import cupy
+    import cupyx
 
-    host = torch.from_numpy(np.stack([big.make_image(i) for i in range(BATCH)])).pin_memory()
+    host = cupyx.empty_pinned((BATCH, *big.SHAPE), np.float32)
+    np.stack([big.make_image(i) for i in range(BATCH)], out=host)
 
     def one_pass():
         for start in range(0, n, BATCH):
-            yield host.cuda(non_blocking=True).add_(start)
-        torch.cuda.synchronize()
+            batch = cupy.empty(host.shape, host.dtype)
+            batch.set(host, stream=cupy.cuda.get_current_stream())
+            batch += start
+            yield batch
+        cupy.cuda.runtime.deviceSynchronize()
 
     return one_pass
 
@@ -110,28 +123,28 @@ photos = Row(
     "JPEG to uint8 224x224 on the GPU",
     size=160 * BATCH,
     step=BATCH,
-    data=["photos"],
-    marks=lambda batch: corpus.pixel_marks(batch.cpu()),
-    expected=jpeg.row.expected,
+    marks=lambda batch: corpus.pixel_marks(as_cupy(batch).get()),
+    expected=drawn_photos.pixel_marks,
     agree=jpeg.like_pillow,
     targets=[times_best(2.5)],
 )
 
 
-@photos.ours(needs=f"{_GPU} nvidia.nvimgcodec simplejpeg cv2")
+@photos.ours(needs="cupy nvidia.nvimgcodec PIL simplejpeg cv2")
 def photos_pipeline(n):
-    return ap.from_iterable(jpeg.photos(n)).fetch().batch(BATCH).decode_images(IMAGE_SIZE, **ON_GPU)
+    batches = ap.from_iterable(drawn_photos.files(n)).fetch().batch(BATCH)
+    return batches.decode_images(IMAGE_SIZE, device="cuda")
 
 
-@photos.peer("DataLoader, pinned, Pillow", needs=_GPU, share=1 / 2)
+@photos.peer("DataLoader, pinned, Pillow", needs=f"{_PEER} PIL", share=1 / 2)
 def photos_loader(n):
-    return pinned_loader(decode_with_pillow, jpeg.photos(n), tuned=False)
+    return pinned_loader(decode_with_pillow, drawn_photos.files(n), tuned=False)
 
 
-@photos.peer("DataLoader, pinned, persistent, simplejpeg", needs=f"{_GPU} simplejpeg cv2")
+@photos.peer("DataLoader, pinned, persistent, simplejpeg", needs=f"{_PEER} PIL simplejpeg cv2")
 def photos_loader_tuned(n):
     jpeg.one_opencv_thread()
-    return pinned_loader(jpeg.decode_fast, jpeg.photos(n), tuned=True)
+    return pinned_loader(jpeg.decode_fast, drawn_photos.files(n), tuned=True)
 
 
 _IMAGES = [big.make_image(value) for value in range(3)]
@@ -140,7 +153,7 @@ steps = Row(
     "gpu-step",
     "a 154 MB batch behind a 10 ms step; an item is a step",
     size=500,
-    marks=lambda corner: corner.cpu().numpy(),
+    marks=lambda corner: corner.get(),
     expected=lambda n: np.arange(n) % len(_IMAGES),
     targets=[of_limit(1 / 1.03), times_best()],
 )
@@ -153,32 +166,33 @@ def ready_image(index):
 def stepping(start_pass):
     """The step reads its batch only at its end, when a careless loader has overwritten it."""
     import cupy
-    import torch
 
     spin = partial(cupy.RawKernel(_SPIN, "spin"), (1,), (1,), (np.int64(_STEP_NANOSECONDS),))
 
     def one_pass():
         for batch in start_pass():
             spin()
-            yield batch.view(-1)[:1].clone()
-        torch.cuda.synchronize()
+            yield as_cupy(batch).ravel()[:1].copy()
+        cupy.cuda.runtime.deviceSynchronize()
 
     return one_pass
 
 
-@steps.add("ours", "asyncpipe", needs=_GPU)
+@steps.add("ours", "asyncpipe", needs="cupy")
 def steps_pipeline(n):
-    return stepping(ap.range(n * BATCH).map(ready_image).batch(BATCH).prefetch(**ON_GPU).iterate)
+    return stepping(
+        ap.range(n * BATCH).map(ready_image).batch(BATCH).prefetch(device="cuda").iterate
+    )
 
 
-@steps.peer("DataLoader, pinned, persistent, side stream", needs=_GPU, share=1 / 4)
+@steps.peer("DataLoader, pinned, persistent, side stream", needs=_PEER, share=1 / 4)
 def steps_loader(n):
     return stepping(pinned_loader(ready_image, range(n * BATCH), tuned=True))
 
 
-@steps.limit("data already on the GPU", needs=_GPU)
+@steps.limit("data already on the GPU", needs="cupy")
 def steps_alone(n):
-    import torch
+    import cupy
 
-    batches = [torch.from_numpy(np.stack([image] * BATCH)).cuda() for image in _IMAGES]
+    batches = [cupy.asarray(np.stack([image] * BATCH)) for image in _IMAGES]
     return stepping(lambda: (batches[step % len(batches)] for step in range(n)))
