@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import asyncpipe as ap
+from tests.index.test_hand_over import through_changes
 from tests.stored import samples
 from tests.stored.samples import STORED
 from tests.support import plain, run_with_states, through_json
@@ -97,3 +98,29 @@ def test_a_state_over_a_cache_of_format_1_resumes_without_it(files, tmp_path, na
         got = [next(run) for _ in range(len(whole) // 2)]
     shutil.rmtree(tmp_path / "cache")
     assert plain(got + list(pipe.iterate(state=run.state_dict()))) == whole
+
+
+JOINED = json.loads((STORED / "checkpoints-1-joined.json").read_text())
+
+
+@pytest.mark.parametrize("name", JOINED)
+def test_joined_sources_of_format_1_resume_and_change_ranks(name):
+    """Each job is a list of its ranks. A second one had itself gone on from the first."""
+    for job in JOINED[name]:
+        for rank, saved in enumerate(job):
+            pipe = samples.joined(len(job), rank)[name]
+            assert list(pipe.iterate(state=saved["state"])) == saved["rest"]
+        outputs = through_changes(
+            lambda *ranks: samples.joined(*ranks)[name],
+            [4, 5, 1],
+            lambda: 2,
+            start={"state": [saved["state"] for saved in job]},
+        )
+        assert sorted(outputs) == sorted(n for saved in job for n in saved["rest"])
+
+
+def test_a_checkpoint_of_format_1_over_unordered_images():
+    pytest.importorskip("cv2")
+    saved = json.loads((STORED / "checkpoints-1-images.json").read_text())
+    rest = samples.unordered_images().iterate(state=saved["state"])
+    assert sorted(saved["seen"] + [n for batch in rest for n in batch["n"]]) == [0, *range(2, 20)]

@@ -12,7 +12,6 @@ from asyncpipe.core.errors import ArgumentError
 from asyncpipe.core.handover import Change
 from asyncpipe.core.history import Finished, without_note
 from asyncpipe.core.indexed import Indexed, Joining, Position, index_of
-from asyncpipe.core.locations import digest
 from asyncpipe.core.node import ENDLESS, Node
 from asyncpipe.core.order import LONGEST, Blocks, Indices, Order
 from asyncpipe.core.pace import Pace
@@ -68,7 +67,7 @@ class Repeat(Joining):
 
         order = Order(
             total,
-            digest(first.order.tag, length),
+            first.order.tag,  # It is the same on all ranks, though their lengths may differ.
             blocks=inner_blocks and blocks,
             settles=first.order.settles and (lambda count: count + -count % length),
         )

@@ -332,3 +332,11 @@ def test_a_thousand_ranks_keep_small_states():
     with make(900, 7).iterate(state=states) as run:
         next(run)
         assert len(json.dumps(run.state_dict())) < 20_000
+
+
+@pytest.mark.parametrize("last", [lambda p: p.take(1000), lambda p: p.shuffle(seed=1)])
+def test_rounds_of_unequal_shares_are_dealt_again(last):
+    def head(*ranks):
+        return last(ap.range(23).shuffle(seed=0).shard(*ranks).repeat(2))
+
+    check_changes(head, (same, alone, same), 2 * list(range(23)), layouts=(4, 3, 5))

@@ -100,9 +100,9 @@ def head_of(rng, first, second, number):
     ])  # fmt: skip
 
 
-def through_changes(make, layouts, steps):
+def through_changes(make, layouts, steps, start=None):
     """The outputs of a job that each layout but the last leaves after `steps()` on each rank."""
-    outputs, start = [], {"epoch": 1}
+    outputs, start = [], start or {"epoch": 1}
     for turn, ranks in enumerate(layouts, 1):
         states = []
         for rank in range(ranks):

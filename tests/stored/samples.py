@@ -4,6 +4,7 @@ A stored cache holds a hash of its functions' code, so the functions here must s
 """
 
 import datetime
+import io
 import os
 import shutil
 from pathlib import Path
@@ -110,3 +111,27 @@ def cached():
 
 def sharded(ranks, rank):
     return ap.list_files("*.*").shuffle(seed=0).shard(ranks, rank).map(str).batch(2)
+
+
+def joined(ranks, rank):
+    """Stages that are now arithmetic on positions, but were streams in format 1."""
+    first, second = ap.range(40).shuffle(seed=0), ap.range(40, 70)
+    return {
+        "concatenate": ap.concatenate(first, second).take(60).shard(ranks, rank),
+        "zip": ap.zip(second, first).shard(ranks, rank).map(sum),
+        "enumerate": second.enumerate().skip(3).shard(ranks, rank).map(sum),
+        "repeat": first.repeat(2).shard(ranks, rank),
+        "rounds": first.shard(ranks, rank).repeat(2).map(abs),
+        "plain": first.shard(ranks, rank).map(abs),
+    }
+
+
+def unordered_images():
+    """Twenty numbered pictures, of which the second is damaged."""
+    from PIL import Image
+
+    sound = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(sound, "JPEG")
+    rows = ap.range(20).map(lambda n: {"n": n, "jpg": b"?" if n == 1 else sound.getvalue()})
+    batches = rows.map(dict, concurrency=2, ordered=False).batch(4, drop_remainder=True)
+    return batches.decode_images((4, 4), input_col="jpg", device="cpu", on_error="skip")
