@@ -39,6 +39,7 @@ class Layout(NamedTuple):
     version: str  # Of the file, as the storage gave it.
     table: bytes  # Its `BlockEntry`s, as little-endian 64-bit integers.
     damage: str = ""  # The first fault that was seen, with its place: "line 3: ...".
+    is_written: bool = False  # It is from the file's writer, so later damage has not been seen.
 
     @classmethod
     def of(cls, version: str, entries: Iterable[BlockEntry], damage: str = "") -> Self:

@@ -45,4 +45,4 @@ async def written_layout(context: Context, reader: str, file: File) -> Layout | 
         return None
     opened = await open_random(context, file)
     layout = decoded(content, place).get(f"{reader} {opened.size}")
-    return layout and layout._replace(version=opened.version)
+    return layout and layout._replace(version=opened.version, is_written=True)

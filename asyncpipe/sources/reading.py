@@ -48,7 +48,8 @@ class ReadStream(FileNode):
     def blocks(self, context: Context) -> FileBlocks:
         from asyncpipe.sources.stream_blocks import StreamBlocks  # Late, to keep the import quick.
 
-        return StreamBlocks(context, self.file, self._format, self.record_limit)
+        skips = self.on_error != "raise"
+        return StreamBlocks(context, self.file, self._format, self.record_limit, skips=skips)
 
     def whole_reader(self) -> WholeReader | None:
         is_plain = is_local(self.file) and self._format.encoding == "utf-8" and not self.content

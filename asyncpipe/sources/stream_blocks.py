@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import codecs
+from bisect import bisect_right
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from typing import Any
@@ -16,7 +17,7 @@ from asyncpipe.core.order import Indices
 from asyncpipe.core.scope import Scope
 from asyncpipe.core.threads import off_loop
 from asyncpipe.formats.base import Fault, Format, Position, Records, Source, run_jobs
-from asyncpipe.formats.text import Lines
+from asyncpipe.formats.text import BLANK, Lines
 from asyncpipe.index.cutting import Cutter
 from asyncpipe.index.layout import BlockEntry, Damage, FileBlocks, Layout, Parts
 from asyncpipe.index.written import written_layout
@@ -31,7 +32,10 @@ _MORE = 16 << 10  # If it needs the file's head or the next block's, at first so
 
 
 class StreamBlocks(FileBlocks):
-    def __init__(self, context: Context, file: File, form: Format, limit: int) -> None:
+    def __init__(
+        self, context: Context, file: File, form: Format, limit: int, *, skips: bool
+    ) -> None:
+        self._skips = skips
         self._context, self._file, self._format, self._limit = context, file, form, limit
         self._random: RandomFile | None = None
         self._head = b""
@@ -76,23 +80,21 @@ class StreamBlocks(FileBlocks):
     async def _block(
         self, layout: Layout, content: _Ranges | _Inflated, entry: BlockEntry, is_last: bool
     ) -> Parts:
-        form, parts = self._format, _Collected(entry.records)
+        form, parts = self._format, (_AsWritten if layout.is_written else _Collected)(entry)
         ending = None if is_last else form.ending
         content.needed_from = entry.start
         try:
             data = await content.read(entry.start, entry.stop + (0 if ending else _SLACK))
-            if isinstance(form, Lines) and not layout.damage:
+            # A line that is parsed only when it is used can no longer be skipped.
+            may_wait = not (layout.damage or (layout.is_written and self._skips))
+            if isinstance(form, Lines) and may_wait:
                 await self._context.shared.wait_to_parse(len(data) // 4)
                 if len(lines := _lines(data[: entry.stop - entry.start])) == entry.records:
                     return [_Unparsed(form, lines, entry.weight // entry.records)]
             await self._parse(layout, content, entry, data, ending, parts)
         except FormatError as error:
             parts.add(Fault(str(error), entry.stop))
-        if parts.missing and not layout.damage:
-            raise StateError("the file does not hold the records that its index lists")
-        if parts.missing:
-            parts.found.append(Damage(parts.missing, layout.damage, f"offset {entry.start}"))
-        return parts.found
+        return parts.complete(layout.damage)
 
     async def _parse(
         self,
@@ -137,11 +139,15 @@ class StreamBlocks(FileBlocks):
 
 
 class _Collected:
-    """The first `missing` outputs of a parser."""
+    """As many outputs of a parser as the scan counted in a block."""
 
-    def __init__(self, missing: int) -> None:
-        self.missing = missing
+    def __init__(self, entry: BlockEntry) -> None:
+        self.entry, self.missing = entry, entry.records
         self.found: Parts = []
+
+    @property
+    def is_done(self) -> bool:
+        return not self.missing
 
     def add(self, output: Records | Fault) -> None:
         if isinstance(output, Fault):
@@ -157,9 +163,49 @@ class _Collected:
             if output is None:
                 return True
             self.add(output)
-            if not self.missing:
+            if self.is_done:
                 break
         return False
+
+    def complete(self, damage: str) -> Parts:
+        """`damage` is the first that the scan saw in the file."""
+        if self.missing and not damage:
+            raise StateError("the file does not hold the records that its index lists")
+        if self.missing:
+            self.found.append(Damage(self.missing, damage, f"offset {self.entry.start}"))
+        return self.found
+
+
+class _AsWritten(_Collected):
+    """The outputs up to a block's end. Damage that no scan saw may have joined or split records."""
+
+    _reached = 0
+
+    @property
+    def is_done(self) -> bool:
+        return self._reached >= self.entry.stop
+
+    def add(self, output: Records | Fault) -> None:
+        stop = self.entry.stop
+        if isinstance(output, Records):
+            self._reached = int(output.ends[-1])
+            self.found.append(output.items[: bisect_right(output.ends, stop)])
+            self.missing -= len(self.found[-1])
+        elif output.offset > stop or (output.offset == stop and not self.missing):
+            self._reached = output.offset
+        else:
+            super().add(output)
+
+    def complete(self, damage: str) -> Parts:
+        """Damage takes up the difference, so that the records after it keep their positions."""
+        found, where = self.found, f"offset {self.entry.start}"
+        for at, part in reversed(list(enumerate(found))):
+            if self.missing and isinstance(part, Damage):
+                records = max(0, part.records + self.missing)
+                found[at : at + 1] = [part._replace(records=records)] * bool(records)
+                self.missing -= records - part.records
+        problem = "these are not the records that were written. Delete the folder _index beside it"
+        return [Damage(self.entry.records, problem, where)] if self.missing else found
 
 
 class _Ranges:
@@ -240,7 +286,18 @@ class _Unparsed(Columnar):
         try:
             return self._format.each(self._lines)
         except (ValueError, RecursionError):
-            return [self._format.one(line.decode()) for line in self._lines]
+            return list(map(self._row, self._lines))
+
+    def _row(self, line: bytes) -> Any:
+        try:
+            if (row := self._format.one(line.decode())) is BLANK:
+                raise ValueError("a line is blank")
+        except ValueError as error:
+            raise FormatError(
+                f"a file was damaged after it had been written or indexed: {error}. With "
+                "on_error='skip', the reader names it and leaves the record out"
+            ) from None
+        return row
 
     def take(self, indices: Indices) -> _Unparsed:
         return self._with(list(map(self._lines.__getitem__, indices.tolist())))

@@ -340,3 +340,30 @@ def test_rounds_of_unequal_shares_are_dealt_again(last):
         return last(ap.range(23).shuffle(seed=0).shard(*ranks).repeat(2))
 
     check_changes(head, (same, alone, same), 2 * list(range(23)), layouts=(4, 3, 5))
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "webdataset", "tfrecord"])
+def test_a_part_that_was_damaged_after_it_was_written(tmp_path, kind):
+    rows = ap.range(100).map(lambda n: {"__key__": f"k{n:03}", "txt": f"v{n:03}"})
+    rows.write(tmp_path / "out", format=kind)
+    (part,) = (tmp_path / "out").glob("part-*")
+    spot = b"k050.txt" if kind == "webdataset" else b"v050"
+    part.write_bytes(part.read_bytes().replace(spot, b'"' * len(spot)))
+    read = partial(getattr(ap, f"read_{kind}"), part, index=True)
+    with pytest.raises(ap.FormatError):
+        list(read())
+    kept = dict(read(on_error="skip").enumerate())
+    assert 50 not in kept
+    assert len(kept) > 90
+    assert all(f"k{n:03}" in str(row) for n, row in kept.items())
+
+
+@pytest.mark.parametrize(
+    ("sound", "damaged", "lost"), [(b"50}\n", b"50} ", {50, 51}), (b":50}", b"\n50}", {50})]
+)
+def test_lines_of_a_part_that_were_joined_or_split_shift_nothing(tmp_path, sound, damaged, lost):
+    ap.range(100).map(lambda n: {"n": n}).write(tmp_path / "out", format="jsonl")
+    (part,) = (tmp_path / "out").glob("part-*")
+    part.write_bytes(part.read_bytes().replace(sound, damaged))
+    found = ap.read_jsonl(part, index=True, on_error="skip").enumerate()
+    assert list(found) == [(n, {"n": n}) for n in range(100) if n not in lost]
