@@ -23,6 +23,7 @@ from asyncpipe.sources.on_done import OnDone
 Adapter = Callable[[Input, Context], Stream]
 
 _MARK = "on_done at"
+_HAND_TICKETS_ON = ("enumerate", "prefetch", "progress", "write")
 
 
 def is_followed(root: Node) -> bool:
@@ -48,7 +49,7 @@ def _followed(node: Node, acknowledgements: Acknowledgements) -> Node:
         return node
     if adapter := _adapter_for(node):
         return _Adapted(node, adapter)
-    hands_tickets_on = node.calls is not None or node.kind in ("enumerate", "prefetch", "progress")
+    hands_tickets_on = node.calls is not None or node.kind in _HAND_TICKETS_ON
     drops_by_itself = node.traits.lossy != node.source.traits.lossy
     if hands_tickets_on and (isinstance(node, Calling) or not drops_by_itself):
         return node
@@ -56,7 +57,7 @@ def _followed(node: Node, acknowledgements: Acknowledgements) -> Node:
         f"on_done cannot tell when {node.name} has finished with a message. It can follow maps, "
         "filters, flat_map, batches, unbatch, window, pack, shuffle, take, skip, prefetch, merge, "
         "zip, concatenate, and mix without a cost. In place of interleave or apply, use map with "
-        "concurrency= and then flat_map; in place of write, write each batch in your loop"
+        "concurrency= and then flat_map"
     )
 
 

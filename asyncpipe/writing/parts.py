@@ -78,10 +78,17 @@ class Parts(Passing):
         are_small = True  # Small chunks are joined, since each costs a hop to a thread.
         refusal: BaseException | None = None
         error: BaseException | None = None
+        tickets: list[Any] = []  # Of the open part's rows, so that `on_done` follows its commit.
+
+        async def finished() -> Chunk:
+            own = tickets.copy()
+            tickets.clear()
+            return Chunk([await on_thread(filler.finish)], after, [own])
+
         while not (error or refusal):
             is_ready = await self._wait(buffer, due)
             if due is not None and monotonic() >= due:
-                yield Chunk([await on_thread(filler.finish)], after)
+                yield await finished()
                 due = None
                 continue
             try:
@@ -97,22 +104,23 @@ class Parts(Passing):
             while done < usable and not error:
                 began = monotonic()
                 if count := await on_thread(filler.add, chunk.items[done:usable]):
+                    tickets += (chunk.tickets or [])[done : done + count]
                     done += count
                     after = partial(spaced, chunk.after, done - 1, 1)
                     due = began + self._max_seconds if due is None else due
                 if filler.is_full:
-                    yield Chunk([await on_thread(filler.finish)], after)
+                    yield await finished()
                     due = None
                 error = filler.misfit
             del chunk
         # What came before an error or a stop has been paid for, so it is kept.
         if due is not None:
-            yield Chunk([await on_thread(filler.finish)], after)
+            yield await finished()
         if error is not None:
             raise error
         if refusal is not None:
             raise await _cause(context, buffer, refusal)
-        yield Chunk([End(inputs)], after)
+        yield Chunk([End(inputs)], after, [[]])
 
     async def _wait(self, buffer: Buffer, due: float | None) -> bool:
         """Until there is input, or a part is due, or the deadline has passed."""

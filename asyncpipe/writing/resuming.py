@@ -5,6 +5,7 @@ from itertools import zip_longest
 
 from asyncpipe.core.node import Node
 from asyncpipe.run import Run
+from asyncpipe.sources.on_done import OnDone
 from asyncpipe.sources.queue import FromQueue
 from asyncpipe.writing.identity import Functions, Inputs
 from asyncpipe.writing.journal import Journal, Record
@@ -18,7 +19,9 @@ def is_live(node: Node) -> bool:
 
 def goes_on_by_itself(node: Node) -> bool:
     """Whether its sources never give again what they have given, so that new parts just follow."""
-    return all(isinstance(each, FromQueue) for each in node.walk() if not each.inputs)
+    if isinstance(node, OnDone) and node.source.traits.may_be_live:
+        return True
+    return all(map(goes_on_by_itself, node.inputs)) if node.inputs else isinstance(node, FromQueue)
 
 
 def warn_of_loss(node: Node, max_seconds: float | None) -> None:

@@ -233,7 +233,7 @@ def test_on_done_runs_on_the_loop():
     assert threads == {"asyncpipe-loop"}
 
 
-def test_what_cannot_be_followed_is_refused(tmp_path):
+def test_what_cannot_be_followed_is_refused():
     pipe = ap.from_iterable(range(3), on_done=pytest.fail)
     for attempt in (
         pipe.apply(passing).iterate,
@@ -243,7 +243,6 @@ def test_what_cannot_be_followed_is_refused(tmp_path):
         lambda: list(ap.mix([pipe], cost=abs)),
         lambda: list(ap.range(1).flat_map(lambda _: pipe)),
         lambda: pipe.prefetch(executor="process"),
-        lambda: pipe.map(lambda x: {"x": x}).write(tmp_path, "jsonl"),
     ):
         with pytest.raises(ap.PipelineError, match="on_done"):
             attempt()
