@@ -1,4 +1,8 @@
-"""Fast, exactly resumable data loading on asyncio."""
+"""Fast, exactly resumable data loading on asyncio.
+
+`AUTOTUNE`, as a concurrency or a buffer's size, lets the run find the value. `END`, as a row of a
+batched stream in a service, ends that caller's stream.
+"""
 
 from asyncpipe.calls.attempts import RateLimit
 from asyncpipe.calls.per_worker import per_worker

@@ -1,6 +1,6 @@
 """Speech for training: decode with soundfile, make spectrograms, and batch by duration.
 
-    pip install ".[examples]"
+    pip install ".[media]"
     python examples/speech_buckets.py [FILES]
 
 FILES is a folder, a glob or a zip, local or remote, such as "LibriSpeech/**/*.flac". Without it,

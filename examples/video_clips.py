@@ -1,6 +1,6 @@
 """Random clips of videos, decoded with PyAV through `File.open()`.
 
-    pip install ".[examples]"
+    pip install ".[media]"
     python examples/video_clips.py [FILES]
 
 FILES is a folder, a glob or a zip, local or remote, such as "s3://bucket/kinetics/**/*.mp4". Of a

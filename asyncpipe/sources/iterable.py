@@ -1,5 +1,6 @@
 """`from_iterable` over anything but a sequence. It resumes by reading from the start."""
 
+import inspect
 from collections.abc import AsyncIterable, Iterable, Iterator
 from contextlib import aclosing, suppress
 from functools import partial
@@ -36,7 +37,9 @@ class FromIterable(Node):
             self.seed = Seed(0)  # Counts the passes of all pipelines that are built on this one.
         # An object such as a sampler or a dataset, as opposed to a function or a container.
         is_object = isinstance(source, Iterable) and not isinstance(source, type | AsyncIterable)
-        self._is_compared = is_object and not (live or is_container(source))
+        self._is_generator = inspect.isgeneratorfunction(source)
+        is_object = is_object and not (live or is_container(source))
+        self._is_compared = is_object or self._is_generator
         self._chooses = read_ahead is None
         if read_ahead is None:
             self.singly = live and isinstance(source, AsyncIterable)
@@ -75,6 +78,8 @@ class FromIterable(Node):
 
     def _open(self, lineage: Lineage, opening: Opening) -> Iterator[Any]:
         """On the iterator's thread, since all of this runs the user's code."""
+        if self._is_generator:
+            return opening.watch(self._source())
         self._epochs.forward(lineage)
         if lineage.before_shard:
             refuse_unshared_order(self._source)

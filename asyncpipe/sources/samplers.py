@@ -112,8 +112,8 @@ class Opening:
             f"cannot resume: this {type(self._source).__name__} begins with other elements than it "
             "did in the saved run, so skipping ahead in it would double some and lose others. "
             "Leave randomness to shuffle() and random_map(), or give it a set_epoch that decides "
-            "its order. If only its values are random, pass from_iterable(lambda: it), which is "
-            "not compared"
+            "its order. If only its values are random, give from_iterable a lambda that returns "
+            "it or the generator, which is not compared"
         )
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from asyncpipe.cache.fingerprint import fingerprint
 from asyncpipe.core.chunk import Chunk, State, Stream, constant
 from asyncpipe.core.context import Context
-from asyncpipe.core.locations import digest, identity, is_local
+from asyncpipe.core.locations import digest, identity, is_local, scheme
 from asyncpipe.core.node import Node
 from asyncpipe.core.threads import off_loop
 from asyncpipe.core.tree import leaves
@@ -48,15 +48,23 @@ def sources_of(node: Node) -> str:
 
 
 def _sample(source: Node) -> str:
-    """A hash of a few elements, if the data is in memory."""
+    """A hash of the data if that is in memory, and of a few elements if it is a memory map."""
     if source not in _samples:
         parts = source.content
         if isinstance(source, FromArrays):
             parts = tuple(column for _, column in leaves(source.content))
         data = [part for part in parts if type(part) in (list, tuple, range, np.ndarray, np.memmap)]
         picked = [[*part[:: len(part) // _SAMPLES + 1], *part[-1:]] for part in data]
-        _samples[source] = digest([_hash_of(element) for some in picked for element in some])
+        hashes = [_hash_of(element) for some in picked for element in some]
+        long = [p for p in data if len(p) >= _SAMPLES and type(p) not in (range, np.memmap)]
+        _samples[source] = digest(hashes + list(map(_hash_of_all, long)))
     return _samples[source]
+
+
+def _hash_of_all(elements: Any) -> str:
+    if not isinstance(elements, np.ndarray):
+        elements = [identity(e) if isinstance(e, str) and "://" in e else e for e in elements]
+    return fingerprint(elements, keyed=True)
 
 
 def _hash_of(element: Any) -> str:
@@ -93,13 +101,14 @@ class Functions(NamedTuple):
 
     python: str  # Code can be compared only within one version.
     code: str  # With the integers that it refers to, such as a rank.
-    values: str  # Its text and floats, among which a port or a time may differ from run to run.
+    values: str  # Its text and floats, but for URLs, whose port or signature may differ each time.
 
     @classmethod
     def of(cls, node: Node) -> "Functions":
         given = [part for each in node.walk() for part in each.content if callable(part)]
         parts = [part for function in given for part in _parts(function)]
         values = [part for part in parts if type(part) in (str, bytes, float)]
+        values = [part for part in values if not (type(part) is str and scheme(part))]
         code = [part for part in parts if type(part) in (types.CodeType, tuple, int, bool)]
         return cls(sys.implementation.cache_tag, fingerprint(code, keyed=True), digest(values))
 

@@ -129,8 +129,9 @@ class Writing:
         if not self._shows_progress:
             return self._node
         length = self._node.length
-        total = length if length is not None and math.isfinite(length) else None
-        options = {"desc": "writing", "unit": " rows", "initial": done, "total": total}
+        options = {"desc": "writing", "unit": " rows", "initial": done}
+        if length is not None and math.isfinite(length):
+            options["total"] = length
         return Progress(self._node, options)
 
     def _commit(self, run: Run[Part | End], element: Part | End) -> None:

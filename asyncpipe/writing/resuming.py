@@ -64,11 +64,7 @@ def check(node: Node, journal: Journal, now: Record) -> None:
         inputs != last.inputs for inputs in Run[str](Inputs(node), 0, None, None)
     ):
         raise journal.refusal("its job is finished, but the input files have changed since")
+    elif before.values != functions.values:
+        raise journal.refusal("its job is finished, but its functions had other text or numbers")
     elif is_live(node):
         logger.warning("%s is finished already, so nothing is taken from the source", folder)
-    elif before.values != functions.values:
-        logger.warning(
-            "%s is finished already and stays as it is, though its functions had other text or "
-            "numbers than these have",
-            folder,
-        )

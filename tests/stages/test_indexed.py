@@ -1,4 +1,5 @@
 import collections
+import io
 import threading
 
 import numpy as np
@@ -149,3 +150,9 @@ def test_an_iterable_whose_len_raises():
             raise TypeError("no length")
 
     assert list(ap.from_iterable(Unsized())) == ["a", "b"]
+
+
+def test_a_progress_bar_learns_the_length_of_indexed_files(tmp_path):
+    (path := tmp_path / "lines").write_text("a\n" * 10)
+    run = ap.read_lines(path, index=True).batch(4).progress(file=(shown := io.StringIO())).iterate()
+    assert len(list(run)) == 3 and "3/3" in shown.getvalue()

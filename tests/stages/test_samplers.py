@@ -121,3 +121,17 @@ def test_pytorchs_samplers():
     assert list(ap.from_iterable(data.SequentialSampler(range(4))).shard(2, 1)) == [1, 3]
     list(ap.from_iterable(data.DataLoader(range(50), sampler=distributed)).iterate(epoch=4))
     assert distributed.epoch == 4
+
+
+def test_a_generator_function_that_gives_another_order_is_not_resumed():
+    seeds = iter([0, 1, 0])
+
+    def shuffled():
+        yield from random.Random(next(seeds)).sample(range(100), 100)
+
+    pipe = ap.from_iterable(shuffled)
+    with pipe.iterate() as run:
+        seen = [next(run) for _ in range(50)]
+    with pytest.raises(ap.StateError, match="begins with other elements"):
+        next(pipe.iterate(state=run.state_dict()))
+    assert sorted([*seen, *pipe.iterate(state=run.state_dict())]) == list(range(100))

@@ -372,3 +372,22 @@ def test_an_unfinished_job_of_format_1_goes_on(tmp_path):
     assert 0 < len(ids("parquet", tmp_path / "old")) < 20
     whole = ids("parquet", stored_job(tmp_path / "new", None))
     assert ids("parquet", stored_job(tmp_path / "old", None)) == whole
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_a_finished_folder_is_refused_for_a_change_in_any_element(tmp_path, kind):
+    rows = kind(range(1000))
+    files = ap.from_iterable(rows).write(tmp_path, "jsonl")
+    assert ap.from_iterable(rows.copy()).write(tmp_path, "jsonl") == files
+    rows[7] = -1
+    with pytest.raises(ap.StateError):
+        ap.from_iterable(rows).write(tmp_path, "jsonl")
+
+
+def test_a_finished_folder_is_refused_for_another_constant_but_not_another_url(tmp_path):
+    def write(scale, server):
+        return ap.range(3).map(lambda n: server and n * scale).write(tmp_path, "jsonl")
+
+    assert write(0.5, "http://127.0.0.1:1") == write(0.5, "http://127.0.0.1:2")
+    with pytest.raises(ap.StateError, match="other text or numbers"):
+        write(2.5, "http://127.0.0.1:1")
