@@ -137,12 +137,12 @@ class Store:
     @asynccontextmanager
     async def locked(self, context: Context) -> AsyncIterator[None]:
         """Keeps other builders waiting. The system frees the lock if this one is killed."""
-        import fcntl  # Late, since Windows has none.
-
         descriptor = None
         try:
             # Without a place to write or a file system that locks, each builds for itself.
-            with suppress(OSError):
+            with suppress(OSError, ImportError):
+                import fcntl  # Late, since Windows has none.
+
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 lock = self._path.with_name(f".{self._path.name}.lock")
                 descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)

@@ -6,9 +6,11 @@ from typing import Any
 
 from asyncpipe.core.errors import ArgumentTypeError
 from asyncpipe.pipeline import Pipeline
+from asyncpipe.sources.file_or_folder import FileOrFolder
 from asyncpipe.sources.files import Files, ListFiles
 from asyncpipe.sources.records import FileNode, ReadFiles
 from asyncpipe.storage.config import DEFAULT, File, Storage
+from asyncpipe.storage.names import needs_listing
 
 IndexOption = bool | str | os.PathLike[str]
 
@@ -23,7 +25,10 @@ def read_files(
         return Pipeline(IndexedFiles(listed, read, _place_of(index, storage)))
     if listed.known is not None and len(listed.known) == 1:
         return Pipeline(read(listed.known[0], 0))
-    return Pipeline(ReadFiles(listed, read))
+    several, first = ReadFiles(listed, read), listed.entries[0]
+    if len(listed.entries) == 1 and not needs_listing(first.pattern):
+        return Pipeline(FileOrFolder(read(File(first.pattern, first.storage), 0), several))
+    return Pipeline(several)
 
 
 def _place_of(index: IndexOption, storage: Storage | None) -> File | None:

@@ -15,6 +15,7 @@ from asyncpipe.core.locations import digest, identity, is_local, is_web
 from asyncpipe.core.node import Plan
 from asyncpipe.core.scope import Scope
 from asyncpipe.core.threads import off_loop
+from asyncpipe.sources.unfinished import warn_if_unfinished
 from asyncpipe.sources.waiting import unless_stopped
 from asyncpipe.storage import local, local_zips, zips
 from asyncpipe.storage.config import DEFAULT, File, Storage, checked_storage
@@ -86,6 +87,8 @@ class ListFiles(Indexed):
         known = self.known
         if known and all(map(is_local, known)) and not any(map(_exists, known)):
             local.look_at(known[0])
+        if known is None:
+            warn_if_unfinished(files)
         return tag_of(files)
 
 

@@ -52,8 +52,9 @@ def why_not_split(node: Node, turn: int = 1) -> str:
         return ""
     if not node.inputs:
         return (
-            f"{node.name}, which is no indexed source (a range, a sequence, arrays or a file "
-            "list). Leave concurrency out, and give the slow maps executor='process' as well"
+            f"{node.name}, which is no indexed source (a range, a sequence, arrays, a file list "
+            "or a reader with index=True). Leave concurrency out, and "
+            "give the slow maps executor='process' as well"
         )
     for source in node.inputs:
         if reason := why_not_split(source, _turn_of_input(node, turn)):
