@@ -118,7 +118,8 @@ class Loader(torch.utils.data.IterableDataset[Any]):
             return length
         raise TypeError(
             "this pipeline is endless, or has a length that only running it can tell: give the "
-            "Loader a length=, or a reader of files index=True"
+            "Loader a length=. A reader with index=True has a length, unless a later stage drops "
+            "elements, as filter and on_error do"
         )
 
     def _known_length(self) -> int | None:
