@@ -362,7 +362,7 @@ def build(shape, how, world, *, innocent=None, only_once=False, is_second=False)
     for step in range(count):
         kind = shape.choice([kind for kind in STAGES if kind != "repeat" or not only_once])
         pipe, model = extend(pipe, model, kind, shape, how, other)
-        if not pipe._node.indexed:
+        if not pipe._node.indexable:
             if innocent and step >= place:
                 pipe, innocent = innocent.choice(INNOCENT)(pipe), None
             if how.random() < 0.3:

@@ -6,6 +6,7 @@ import random
 import time
 
 import numpy as np
+import pytest
 
 import asyncpipe as ap
 from asyncpipe.core.node import Passing
@@ -98,3 +99,9 @@ async def until(condition, seconds=20):
     async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.002)
+
+
+def seeds(quick, stop, start=0):
+    """The first few run by default, and the others with the slow tests."""
+    rest = (pytest.param(seed, marks=pytest.mark.slow) for seed in range(start + quick, stop))
+    return [*range(start, start + quick), *rest]

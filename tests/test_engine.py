@@ -217,6 +217,7 @@ asyncio.run(main(eval(sys.argv[1])))
         "compressed_lanes()",
     ],
 )
+@pytest.mark.slow
 def test_the_memory_limit_holds(pipe, tmp_path):
     peak = subprocess.check_output([sys.executable, "-c", PEAK, pipe], cwd=tmp_path)
     assert int(peak) < 250

@@ -315,3 +315,14 @@ async def test_skipping_to_a_state_lets_other_tasks_run():
     ticks.clear()
     assert [x async for x in pipe.iterate(state=state)] == [20_000]
     assert ticks[-1]
+
+
+@pytest.mark.parametrize("source", [ap.range(10), ap.range(5).repeat(2)])
+@pytest.mark.parametrize(
+    "stage", [lambda p: p.take(8), lambda p: p.skip(1), lambda p: p.shard(2, 0)]
+)
+def test_a_prefetch_that_ends_an_index_cannot_come_or_go(source, stage):
+    for saved, resumed in (source, source.prefetch()), (source.prefetch(), source):
+        _, state = state_after(stage(saved), 2)
+        with pytest.raises(ap.StateError, match="prefetch or progress"):
+            stage(resumed).iterate(state=state)

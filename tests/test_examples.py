@@ -34,6 +34,7 @@ def test_the_main_job_learns():
     assert "The bottleneck is" in output
 
 
+@pytest.mark.slow
 def test_the_main_job_on_the_users_shards_and_on_processes(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     __import__("train_digits").write_digits(tmp_path)
@@ -41,6 +42,7 @@ def test_the_main_job_on_the_users_shards_and_on_processes(tmp_path, monkeypatch
     assert float(re.search(r"epoch 2: training accuracy ([\d.]+)%", output)[1]) > 85
 
 
+@pytest.mark.slow
 def test_the_queue_consumer_loses_nothing():
     assert re.fullmatch(
         r"\d+ sent, [1-9]\d* stored, \d+ still queued, 0 lost\n", run("queue_consumer.py")
@@ -93,6 +95,7 @@ def test_a_stream_stops_when_its_client_leaves():
         assert client.get("/streams").json()["computed"] == computed + 50
 
 
+@pytest.mark.slow
 async def test_the_classifier_on_uvicorn():
     pytest.importorskip("torch")
     hub = pytest.importorskip("huggingface_hub")

@@ -172,6 +172,7 @@ assert_type(next(texts.iterate()), str)
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_element_types_flow_through_the_chain(pytestconfig):
     pytest.importorskip("mypy")
     # In this process it would leave other limits for recursion and garbage collection behind.

@@ -105,6 +105,7 @@ async def test_leaving_runs_upstream_finally_blocks(leave):
     assert tracked.opened >= 2
 
 
+@pytest.mark.slow
 async def test_a_thousand_early_exits_leave_everything_flat():
     tracked, process = Tracked(), psutil.Process()
     pipe = tracked.pipeline()

@@ -8,7 +8,7 @@ import pytest
 
 import asyncpipe as ap
 from tests.models import FILES, When, World, build, fails_on_sevens
-from tests.support import plain, rechunked, run_with_states, through_json
+from tests.support import plain, rechunked, run_with_states, seeds, through_json
 
 EPOCH = 2
 
@@ -41,7 +41,7 @@ class Case:
         return self._build(world)[1](When(EPOCH))
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", seeds(66, 200))
 def test_it_equals_plain_python_and_resumes_anywhere(seed, world):
     case = Case(seed, world)
     pipe = case.pipe(world)
@@ -56,7 +56,7 @@ def test_it_equals_plain_python_and_resumes_anywhere(seed, world):
         assert plain(list(case.pipe(world).iterate(state=later[again]))) == rest[again:]
 
 
-@pytest.mark.parametrize("seed", range(1000, 1100))
+@pytest.mark.parametrize("seed", seeds(33, 1100, 1000))
 def test_an_innocent_stage_anywhere_changes_nothing(seed, world):
     case = Case(seed, world)
     with case.pipe(world, innocent=random.Random(seed)).iterate(epoch=EPOCH) as run:
@@ -67,7 +67,7 @@ def test_an_innocent_stage_anywhere_changes_nothing(seed, world):
     assert list(case.pipe(world, innocent=random.Random(seed)).iterate(state=state)) == rest
 
 
-@pytest.mark.parametrize("seed", range(2000, 2200))
+@pytest.mark.parametrize("seed", seeds(66, 2200, 2000))
 def test_a_state_after_stop_resumes_exactly(seed, world):
     """It may be refused only where an iterable, which may be live, had to be drained."""
     case, items, start = Case(seed, world), [], {"epoch": EPOCH}
@@ -90,7 +90,7 @@ def test_a_state_after_stop_resumes_exactly(seed, world):
     assert items == expected
 
 
-@pytest.mark.parametrize("seed", range(3000, 3250))
+@pytest.mark.parametrize("seed", seeds(83, 3250, 3000))
 def test_a_change_since_the_save_is_refused_or_harmless(seed, world):
     """The whole is then the unbroken run of the world before the change, or of that after it."""
     case = Case(seed, world, only_once=True)
@@ -114,7 +114,7 @@ def test_a_change_since_the_save_is_refused_or_harmless(seed, world):
         assert first + rest in (case.expected(before), case.expected(after))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(13, 40))
 async def test_unordered_chains_give_each_element_once_across_cuts(seed):
     rng = random.Random(seed)
 

@@ -217,18 +217,18 @@ class Reordering(Indexed):
     def upstream(self, context: Context) -> Context:
         return context
 
-    def _goes_by_index(self, version: int) -> bool:
+    def goes_by_index(self, version: int) -> bool:
         """In the positions of format version 1, no stage after a `Joining` did."""
         return self.indexed and (version > 1 or not any(each.joins for each in self.walk()))
 
     def run(self, context: Context, state: State) -> Stream:
-        if self._goes_by_index(context.lineage.version):
+        if self.goes_by_index(context.lineage.version):
             return super().run(context, state)
         _refuse_split(self, context)
         return self.stream(context, state)
 
     def hand_over(self, states: list[State], change: Change) -> State:
-        if self._goes_by_index(change.version):
+        if self.goes_by_index(change.version):
             return super().hand_over(states, change)
         return self.hand_over_stream(states, change)
 
@@ -254,6 +254,9 @@ class Joining(Indexed):
         super().__init__(*inputs, **settings)
         self.joins = all(source.indexable for source in inputs)
 
+    def goes_by_index(self, version: int) -> bool:
+        return self.indexed and version > 1
+
     def stream(self, context: Context, state: State) -> Stream:
         raise NotImplementedError
 
@@ -261,12 +264,12 @@ class Joining(Indexed):
         raise NotImplementedError
 
     def run(self, context: Context, state: State) -> Stream:
-        if self.indexed and context.lineage.version > 1:
+        if self.goes_by_index(context.lineage.version):
             return super().run(context, state)
         _refuse_split(self, context)
         return self.stream(context, state)
 
     def hand_over(self, states: list[State], change: Change) -> State:
-        if self.indexed and change.version > 1:
+        if self.goes_by_index(change.version):
             return super().hand_over(states, change)
         return self.hand_over_stream(states, change)

@@ -97,6 +97,10 @@ class Node:
         """This rank's state, from those of the ranks before it. See `core/handover.py`."""
         raise handover.refusal(f"{self.name} cannot hand over where it stands")
 
+    def goes_by_index(self, version: int) -> bool:
+        """Whether its state is a position in an order, in a pass that began in that format."""
+        return self.indexed
+
     def owes(self, state: State) -> bool:
         """Whether it holds elements there, which `leftovers` gives."""
         return False

@@ -16,7 +16,6 @@ from asyncpipe.core.taking import Releases, in_places
 from asyncpipe.core.threads import off_loop
 from asyncpipe.index.layout import Damage, Parts
 
-_READS_AT_ONCE = 16
 _GATHERED_ON_LOOP = 4096
 _FEWEST_AFTER_DAMAGE = 64
 
@@ -58,13 +57,14 @@ class Window:
         layout: Blocks,
         read: Callable[[int], Awaitable[Parts]],
         report: Callable[[int, Damage], Awaitable[None]],
+        reads_at_once: int,
     ) -> None:
         self._context, self._layout, self._read, self._report = context, layout, read, report
         self._block_of = Intervals(layout.edges)
         self._entries: dict[int, _Entry] = {}
         self._queue: deque[_Entry] = deque()  # In the order of their first use.
         self._unstarted: dict[int, list[int]] = {}  # The expected blocks of each unit, in order.
-        self._reading = 0
+        self._reading, self._most_reading = 0, reads_at_once
         self._ahead = context.hold()
         self._arrived = Signal()
         self._most: int | None = None  # How many to try at once, while damage keeps coming up.
@@ -98,7 +98,7 @@ class Window:
         self._start_more()
 
     def _start_more(self) -> None:
-        while self._queue and self._reading < _READS_AT_ONCE:
+        while self._queue and self._reading < self._most_reading:
             entry = self._queue[0]
             if not (entry.is_started or entry.is_needed) and entry.weight > self._ahead.room:
                 return

@@ -47,6 +47,7 @@ class Pass(NamedTuple):
         saved: dict[str, Any] = {
             "version": FORMAT_VERSION,
             "stages": self.node.signature(),
+            "indexed": _count_indexed(self.node, self.lineage.version),
             "epoch": self.lineage.epoch,
             "numbered": self.lineage.numbered,
             "seeds": [value for seed, value in self.seeds.items() if seed.drawn],
@@ -57,6 +58,20 @@ class Pass(NamedTuple):
             saved["began_in"] = self.lineage.version
         saved["check"] = _check(saved)
         return saved
+
+
+def _count_indexed(node: Node, version: int) -> int:
+    return sum(each.goes_by_index(version) for each in node.walk())
+
+
+def _check_indexed(node: Node, saved: Saved) -> None:
+    """A stage that leaves no trace in the signature still ends an index, and so changes states."""
+    count = _count_indexed(node, resharding.began_in(saved))
+    if saved.get("indexed", count) != count:
+        raise StateError(
+            "the state is from a pipeline with a prefetch or progress more or less between an "
+            f"indexed source and a later take, skip or shard. {_WAY_OUT}"
+        )
 
 
 def _check(saved: Saved) -> int:
@@ -95,7 +110,10 @@ def _fitting(node: Node, state: Any) -> list[Saved]:
     if own := [each for each in states if each["stages"] == stages]:
         if len({(each["epoch"], each["numbered"], each["dealt"]) for each in own}) > 1:
             raise several_fit()
+        _check_indexed(node, own[0])
         return own
+    if resharding.is_alike(states[0]["stages"], stages):
+        _check_indexed(node, states[0])
     if converted := resharding.converted(node, states):
         return [converted]
     pairs = zip_longest(states[0]["stages"], stages, fillvalue="nothing")

@@ -28,6 +28,11 @@ def _weights(stages: Sequence[str]) -> list[list[float]]:
     return [json.loads(found[0]) for found in map(_WEIGHTS.search, stages) if found]
 
 
+def is_alike(then: Sequence[str], now: Sequence[str]) -> bool:
+    """Whether two signatures differ at most in ranks and weights."""
+    return _without(_SHARD, _without(_WEIGHTS, then)) == _without(_SHARD, _without(_WEIGHTS, now))
+
+
 def converted(node: Node, states: Sequence[Saved]) -> Saved | None:
     """A state for this pipeline, if these differ from it only in ranks and weights."""
     stages = _without(_WEIGHTS, node.signature())
@@ -48,8 +53,7 @@ def _by_rank(stages: list[str], states: Sequence[Saved]) -> list[Saved]:
     """Nothing, unless they are the states of all ranks of one job."""
     found = {}
     for state in states:
-        then = _without(_WEIGHTS, state["stages"])
-        if _without(_SHARD, then) == _without(_SHARD, stages) and len(_shards(then)) == 1:
+        if is_alike(then := state["stages"], stages) and len(_shards(then)) == 1:
             found[_shards(then).pop()] = state
     wanted = [(len(states), rank) for rank in range(len(states))]
     is_whole = sorted(found) == wanted and len(_shards(stages)) == 1

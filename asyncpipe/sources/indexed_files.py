@@ -29,6 +29,8 @@ from asyncpipe.storage.config import File
 _BYTES_AHEAD = 16 << 20  # When the records are read in the order of the files.
 _BYTES_AT_ONCE = 4 << 20  # Gathering costs something for each block, so it takes many records.
 _MOST_AT_ONCE = 1 << 15
+# Blocks in progress. A remote one mostly waits, while local ones would only compete for the GIL.
+_LOCAL_READS, _REMOTE_READS = 4, 64
 
 
 class IndexedFiles(Indexed):
@@ -100,7 +102,8 @@ class IndexedFiles(Indexed):
             await nodes(catalog.place(block)[0]).skip(context, 0, *damage[1:])
 
         read = partial(self._read_block, context, kept, reader)
-        window = Window(context, catalog.blocks, read, report)
+        reads = _LOCAL_READS if is_local(catalog.files[0]) else _REMOTE_READS
+        window = Window(context, catalog.blocks, read, report, reads)
         record_bytes = int(catalog.blocks.weights.sum()) // (catalog.length or 1) + 1
         reach = min(catalog.length, _BYTES_AHEAD // record_bytes) + 1
         order = Order(catalog.length, catalog.tag, reach=reach).with_blocks(catalog.blocks)

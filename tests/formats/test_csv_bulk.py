@@ -18,7 +18,7 @@ from asyncpipe.formats.csv_values import Spelling, convert
 from tests.formats.support import faults, parse, records
 from tests.formats.test_csv import form
 from tests.formats.test_reading import state_after
-from tests.support import until_error
+from tests.support import seeds, until_error
 
 USUAL = {
     str: ["", "a", "Zoë", "x;y", 'say "hi"', "two\nlines", "two\r\nlines", " 007 ", "NA"],
@@ -46,7 +46,7 @@ def spell(cell, rng):
     return cell
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(20, 60))
 def test_values_faults_and_positions_are_those_of_a_plain_model(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(csv_body, "_BULK_BYTES", rng.choice([1, 200]))

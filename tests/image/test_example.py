@@ -9,6 +9,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "resnet_training.py"
 
 
 @pytest.mark.parametrize("decode", ["batches", "each"])
+@pytest.mark.slow
 def test_the_resnet_learns_the_digits(decode):
     pytest.importorskip("torch")
     command = [sys.executable, EXAMPLE, "--decode", decode, "--epochs", "2"]

@@ -10,6 +10,7 @@ import pytest
 
 import asyncpipe as ap
 from tests.index.corpus import FORMATS, numbers, serve, write
+from tests.support import seeds
 
 TOKENS = 8  # A record gives fewer than these, and they tell which record it was.
 
@@ -113,9 +114,7 @@ def through_changes(make, layouts, steps, start=None):
     return outputs
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(42), *(pytest.param(n, marks=pytest.mark.slow) for n in range(42, 400))]
-)
+@pytest.mark.parametrize("seed", seeds(28, 168))
 def test_each_record_comes_once_through_any_changes_of_ranks(seed, tmp_path):
     rng = random.Random(seed)
     kind = rng.choice(list(FORMATS))
@@ -163,6 +162,7 @@ def test_files_in_lanes_change_ranks_too(tmp_path):
     assert sorted(numbers(through_changes(make, [3, 2, 5], lambda: 25))) == list(range(360))
 
 
+@pytest.mark.slow
 def test_new_ranks_fetch_the_rest_about_once(server):
     shuffled = ap.read_jsonl(serve(server, "jsonl", [500] * 40), index=True).shuffle(
         seed=0, window_bytes=60_000

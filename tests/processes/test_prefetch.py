@@ -21,6 +21,7 @@ from asyncpipe.calls.processes import arena, pool
 from asyncpipe.core.errors import WorkerError
 from tests.processes.conftest import eventually, first_time, has_ended
 from tests.processes.test_transfer import NotRebuilt, until_error
+from tests.support import seeds
 
 MOST = 60  # Outputs that are compared, of a pipeline that may be endless.
 
@@ -102,7 +103,7 @@ def unsplittable(rng, hazard):
     return pipe
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(8, 24))
 def test_outputs_errors_and_states_are_the_plain_pipelines(seed, tmp_path):
     rng = random.Random(seed)
     hazard, splits = Hazard(rng, tmp_path), seed % 4 > 0
@@ -381,7 +382,8 @@ def test_a_dropped_run_hands_its_workers_back_or_ends_them(monkeypatch):
     gc.collect()
     eventually(lambda: len(fresh.idle) == len(fresh.children))
     fresh.close()
-    assert all(map(has_ended, pids)) and not any(map(psutil.pid_exists, pids))
+    assert all(map(has_ended, pids))
+    eventually(lambda: not any(map(psutil.pid_exists, pids)))  # A thread may be reaping one.
 
 
 @pytest.mark.parametrize(

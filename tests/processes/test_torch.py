@@ -233,6 +233,7 @@ def test_leaving_the_loop_closes_the_pass():
     assert list(pickle.loads(pickle.dumps(Loader(ap.range(3))))) == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_two_ranks_with_uneven_data(tmp_path):
     torchrun = runpy.run_path(str(EXAMPLE))["torchrun"]
     ranks = Path(__file__).with_name("two_ranks.py")
@@ -242,6 +243,7 @@ def test_two_ranks_with_uneven_data(tmp_path):
     assert "stops on all ranks after 2 steps, because rank 1 has run out" in job.stderr
 
 
+@pytest.mark.slow
 def test_the_torchrun_example_leaves_no_thread_that_could_abort_its_exit(tmp_path):
     example = runpy.run_path(str(EXAMPLE))
     example["write_data"](tmp_path)
@@ -252,6 +254,7 @@ def test_the_torchrun_example_leaves_no_thread_that_could_abort_its_exit(tmp_pat
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_the_torchrun_example_is_killed_resumes_and_validates_once(tmp_path):
     job = subprocess.run([sys.executable, EXAMPLE, tmp_path], capture_output=True, text=True)
     assert job.returncode == 0, job.stderr

@@ -15,7 +15,7 @@ import asyncpipe as ap
 from asyncpipe.elements import columnar, fields
 from asyncpipe.plan.planner import plan
 from tests.formats.support import example_of, tfrecord_of
-from tests.support import rechunked, through_json
+from tests.support import rechunked, seeds, through_json
 
 Pair = namedtuple("Pair", "x y")
 
@@ -182,7 +182,7 @@ def trace(pipe, **options):
     return events, states
 
 
-@pytest.mark.parametrize("seed", range(240))
+@pytest.mark.parametrize("seed", seeds(80, 240))
 def test_columns_equal_rows(seed, tmp_path, monkeypatch):
     rng = random.Random(f"data {seed}")
     make = [parquet, arrays, parquet, arrays, examples, table, lambda *_: ap.range(99)][seed % 7]

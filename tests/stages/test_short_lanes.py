@@ -9,7 +9,7 @@ import asyncpipe as ap
 from asyncpipe.lanes import pool
 from asyncpipe.lanes.short import Timetable
 from tests.models import interleaved
-from tests.support import run_with_states
+from tests.support import run_with_states, seeds
 
 
 def assert_resumes(pipe, items, states, rng):
@@ -17,7 +17,7 @@ def assert_resumes(pipe, items, states, rng):
         assert run_with_states(pipe, state=states[cut]) == (items[cut:], states[cut:])
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(12, 40))
 def test_merged_lanes_have_the_order_and_states_of_single_ones(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
     cycle, block = rng.choice([1, 2, 3, 8]), rng.choice([1, 1, 2, 5])
