@@ -192,14 +192,34 @@ async def _lengths(index: Callable[[int], Awaitable[Index]], first: int, last: i
     return await _lengths(index, first, middle) + await _lengths(index, middle + 1, last)
 
 
-def _refuse_split(node: Node, context: Context) -> None:
-    """For a stage that is indexed, but runs as a stream because its state is of version 1."""
-    if node.indexed and context.lineage.split:
-        raise StateError("this state needs prefetch(concurrency=1) until its epoch has ended")
+class _SometimesIndexed(Indexed):
+    """Where it does not go by index, it runs as `stream`, with a state of its own."""
+
+    def stream(self, context: Context, state: State) -> Stream:
+        raise NotImplementedError
+
+    def hand_over_stream(self, states: list[State], change: Change) -> State:
+        raise NotImplementedError
+
+    def goes_by_index(self, version: int) -> bool:
+        """In the positions of format version 1, neither a `Joining` did nor any stage after it."""
+        return self.indexed and (version > 1 or not any(each.joins for each in self.walk()))
+
+    def run(self, context: Context, state: State) -> Stream:
+        if self.goes_by_index(context.lineage.version):
+            return super().run(context, state)
+        if self.indexed and context.lineage.split:
+            raise StateError("this state needs prefetch(concurrency=1) until its epoch has ended")
+        return self.stream(context, state)
+
+    def hand_over(self, states: list[State], change: Change) -> State:
+        if self.goes_by_index(change.version):
+            return super().hand_over(states, change)
+        return self.hand_over_stream(states, change)
 
 
-class Reordering(Indexed):
-    """A stage that is indexed, by `reorder`, if its input can be. Otherwise it runs as `stream`."""
+class Reordering(_SometimesIndexed):
+    """A stage that is indexed, by `reorder`, if its input can be."""
 
     def __init__(self, source: Node, **settings: object) -> None:
         super().__init__(source, **settings)
@@ -208,29 +228,8 @@ class Reordering(Indexed):
     def reorder(self, context: Context, order: Order) -> Order:
         raise NotImplementedError
 
-    def stream(self, context: Context, state: State) -> Stream:
-        raise NotImplementedError
-
-    def hand_over_stream(self, states: list[State], change: Change) -> State:
-        raise NotImplementedError
-
     def upstream(self, context: Context) -> Context:
         return context
-
-    def goes_by_index(self, version: int) -> bool:
-        """In the positions of format version 1, no stage after a `Joining` did."""
-        return self.indexed and (version > 1 or not any(each.joins for each in self.walk()))
-
-    def run(self, context: Context, state: State) -> Stream:
-        if self.goes_by_index(context.lineage.version):
-            return super().run(context, state)
-        _refuse_split(self, context)
-        return self.stream(context, state)
-
-    def hand_over(self, states: list[State], change: Change) -> State:
-        if self.goes_by_index(change.version):
-            return super().hand_over(states, change)
-        return self.hand_over_stream(states, change)
 
     async def index(self, context: Context) -> Index:
         index = await index_of(self.source, self.upstream(context))
@@ -242,7 +241,7 @@ class Reordering(Indexed):
         return [meter, *self.source.meters(meter)]
 
 
-class Joining(Indexed):
+class Joining(_SometimesIndexed):
     """A stage with an `index` if all its inputs have one, for the stages after it.
 
     By itself it runs as `stream`, where its inputs work side by side, unless it sets `indexed`.
@@ -253,23 +252,3 @@ class Joining(Indexed):
     def __init__(self, *inputs: Node, **settings: object) -> None:
         super().__init__(*inputs, **settings)
         self.joins = all(source.indexable for source in inputs)
-
-    def goes_by_index(self, version: int) -> bool:
-        return self.indexed and version > 1
-
-    def stream(self, context: Context, state: State) -> Stream:
-        raise NotImplementedError
-
-    def hand_over_stream(self, states: list[State], change: Change) -> State:
-        raise NotImplementedError
-
-    def run(self, context: Context, state: State) -> Stream:
-        if self.goes_by_index(context.lineage.version):
-            return super().run(context, state)
-        _refuse_split(self, context)
-        return self.stream(context, state)
-
-    def hand_over(self, states: list[State], change: Change) -> State:
-        if self.goes_by_index(change.version):
-            return super().hand_over(states, change)
-        return self.hand_over_stream(states, change)

@@ -1,7 +1,7 @@
 """The rule that comes with `shard`: all ranks must see the same sequence before it."""
 
 from asyncpipe.core.context import Lineage
-from asyncpipe.core.errors import ArgumentError, StateError
+from asyncpipe.core.errors import ArgumentError
 from asyncpipe.core.traits import Traits
 
 
@@ -32,10 +32,3 @@ def check_agreement(traits: Traits, lineage: Lineage) -> None:
             "only an epoch that all ranks are given. Number the passes with "
             "pipeline.iterate(epoch=n), or go on with one run of the repeat()"
         )
-
-
-def cannot_reshard(reason: str) -> StateError:
-    return StateError(
-        f"cannot resume on another number of ranks: {reason}. Resume on as many ranks as before, "
-        "or start the next epoch with iterate(epoch=...)"
-    )
