@@ -127,11 +127,6 @@ class Calls:
         return bool(self.retries or self.timeout or self.rate)
 
     @property
-    def width(self) -> int:
-        """How many calls may run at once, as far as is known now."""
-        return self.concurrency or self.tuning.learned or 1
-
-    @property
     def works_ahead(self) -> bool:
         """Whether the user has asked for more than one element to be in hand."""
         return self.concurrency != 1 or self.buffer_size is not None or bool(self.batch_size)

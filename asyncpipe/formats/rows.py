@@ -8,9 +8,7 @@ import numpy as np
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.elements.columnar import Values
-from asyncpipe.elements.fields import Fields, as_dicts
-
-as_rows = as_dicts
+from asyncpipe.elements.fields import Fields
 
 
 def column_names(name: str, value: Sequence[str] | None) -> list[str] | None:

@@ -7,10 +7,10 @@ from operator import eq, itemgetter
 from typing import Any
 
 from asyncpipe.core.errors import FormatError
+from asyncpipe.elements.fields import as_dicts
 from asyncpipe.formats import tar
 from asyncpipe.formats.base import BULK_BELOW, Fault, Format, Parse, Position, Records, Source
 from asyncpipe.formats.member_values import decoded
-from asyncpipe.formats.rows import as_rows
 from asyncpipe.formats.split_samples import SplitFinder
 
 _CUT = "the archive stops before its end marker, so the file was cut short"
@@ -191,7 +191,7 @@ class _Samples:
             yield from self.add(members.part(start, None))
             return
         keys, fields, ends = columns
-        rows = as_rows(
+        rows = as_dicts(
             ["__key__", "__url__", *fields], [keys, [self._url] * len(keys), *fields.values()]
         )
         yield from self.finish()
