@@ -50,7 +50,18 @@ class DaskExecutor(Executor):
 
 
 async def _result(task: Any) -> Any:
+    # A client fetches many results in one task of its own. A cancel that reached that task would
+    # fail all later fetches, the user's too.
+    fetching = asyncio.ensure_future(task)
+    fetching.add_done_callback(partial(_release, task))
     try:
-        return await task
+        return await asyncio.shield(fetching)
     finally:
-        task.release()
+        if not task.done():
+            task.release()  # Dask cancels it, which ends the fetching.
+
+
+def _release(task: Any, fetching: asyncio.Future[Any]) -> None:
+    task.release()
+    if not fetching.cancelled():
+        fetching.exception()  # If nobody waits any more, asyncio need not log it.

@@ -1,6 +1,9 @@
+import asyncio
+import concurrent.futures
 import os
 import runpy
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -84,3 +87,18 @@ def test_the_example_decodes_shards_on_the_workers(client, tmp_path):
     batches = list(example["thumbnails"](shards, DaskExecutor(client)))
     assert [batch["image"].shape for batch in batches] == [(64, 32, 32, 3), (16, 32, 32, 3)]
     np.testing.assert_equal(batches, list(example["thumbnails"](shards, "thread")))
+
+
+def test_a_cancel_at_any_moment_leaves_the_client_usable(client, monkeypatch):
+    executor, gather, futures = DaskExecutor(client), client._gather_remote, []
+
+    async def cancelling_first(*arguments):
+        futures[0].cancel()
+        await asyncio.sleep(0.05)
+        return await gather(*arguments)
+
+    monkeypatch.setattr(client, "_gather_remote", cancelling_first)
+    futures.append(executor.submit(time.sleep, 0.05))
+    with pytest.raises(concurrent.futures.CancelledError):
+        futures[0].result()
+    assert executor.submit(abs, -1).result() == client.submit(abs, -1).result() == 1
