@@ -193,6 +193,10 @@ class Dispatcher:
                 self._next += len(outcomes[-1].results)
         elif self._failed_at == _NEVER:
             outcomes, self._done = list(done.values()), {}
+        elif self.is_halted:
+            # A call that stop() kept from starting must not cost the results of those in progress.
+            starts = [start for start, outcome in done.items() if not outcome.failed]
+            outcomes = [done.pop(at) for at in starts or ([] if self._running else sorted(done))]
         else:
             earlier = [job.start for job in self._running] + [at for at, _ in self._waiting]
             overtook = min(earlier, default=_NEVER) < self._failed_at

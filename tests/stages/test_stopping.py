@@ -261,3 +261,29 @@ def test_a_scope_that_is_collected_without_its_loop_does_not_wait_for_its_tasks(
         scope.close().send(None)
     loop.run_until_complete(task)
     loop.close()
+
+
+async def test_an_unordered_call_that_waits_for_a_retry_costs_no_result_in_progress():
+    paid, started, may_finish = [], asyncio.Semaphore(0), asyncio.Event()
+
+    async def call(n):
+        started.release()
+        if n == 0:
+            raise ConnectionError
+        await may_finish.wait()
+        paid.append(n)
+        return n
+
+    async def stop_then_finish():
+        for _ in range(4):
+            await started.acquire()
+        run.stop()
+        await asyncio.sleep(0.02)
+        may_finish.set()
+
+    async with ap.range(4).map(call, concurrency=4, ordered=False, retries=99).iterate() as run:
+        stopping = asyncio.create_task(stop_then_finish())
+        given = [n async for n in run]
+        await stopping
+    assert sorted(given) == sorted(paid) == [1, 2, 3]
+    assert list(ap.range(4).map(abs, ordered=False).iterate(state=run.state_dict())) == [0]
