@@ -12,6 +12,7 @@ from asyncpipe.core.chunk import State
 Indices = np.ndarray[tuple[Any, ...], np.dtype[np.int64]]
 
 LONGEST = 1 << 62  # Also the length of an endless order.
+_LARGEST_TABLE = 1 << 16
 
 
 class Blocks(NamedTuple):
@@ -123,7 +124,8 @@ class Intervals:
 
     def __init__(self, edges: Indices) -> None:
         self._edges = edges
-        self._shift = max(0, (int(edges[-1]) // len(edges)).bit_length() - 3)
+        entries = min(8 * len(edges), _LARGEST_TABLE)
+        self._shift = (int(edges[-1]) // entries).bit_length()
         starts = np.arange((int(edges[-1]) >> self._shift) + 1) << self._shift
         self._candidates = (edges.searchsorted(starts, "right") - 1).astype(np.int32)
 

@@ -52,13 +52,18 @@ class _Line:
         unit = _run_numbers(blocks.units)
         order = np.argsort(draws(derive(key, "units"), 0, int(unit[-1]) + 1)[unit], kind="stable")
         block_edges = _edges(np.diff(blocks.edges)[order])
-        cuts = np.union1d(block_edges, self._stream_edges)
+        inner = np.unique(self._stream_edges)
+        inner = inner[block_edges[block_edges.searchsorted(inner)] != inner]
+        cuts = np.insert(block_edges, block_edges.searchsorted(inner), inner)
         place = block_edges.searchsorted(cuts[:-1], "right") - 1
         block, counts = order[place], np.diff(cuts)
         starts = blocks.edges[block] + cuts[:-1] - block_edges[place]
         stream = self._stream_edges.searchsorted(cuts[:-1], "right") - 1
 
-        mixed = _side_by_side(stream, unit[block], derive(key, "turns"), open_units)
+        unit = unit[block]
+        del order, block_edges, cuts, place  # With millions of blocks, each is tens of megabytes.
+
+        mixed = _side_by_side(stream, unit, derive(key, "turns"), open_units)
         self._edges = _edges(counts[mixed])
         self._segment_of = Intervals(self._edges)
         self._shifts = starts[mixed] - self._edges[:-1]  # From the line to the source.
@@ -114,6 +119,8 @@ def _side_by_side(stream: Indices, unit: Indices, key: int, most: int) -> Indice
     """An order of the segments that keeps each unit's own, and spreads several units evenly."""
     run = _run_numbers(stream, unit)
     sizes = np.bincount(run)
+    if len(sizes) == len(run):  # No unit is long, and they are in a random order already.
+        return run
     firsts = _edges(sizes)[:-1]
     run_stream, is_long = stream[firsts], sizes > 1
     # The long units of a stream form equal groups. Those of one block just go along with them.
