@@ -13,6 +13,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import google_crc32c
+import msgspec
 import numpy as np
 
 from asyncpipe.cache.fingerprint import fingerprint
@@ -26,6 +28,7 @@ from asyncpipe.sources.arrays import FromArrays
 from asyncpipe.storage.local import look_at
 
 _SAMPLES = 32
+_HASHED_AT_ONCE = 64
 _ASSIGNMENTS = ("STORE_GLOBAL", "STORE_DEREF")
 
 # Taken once for each source, since the pipeline's functions may change its elements in place.
@@ -62,9 +65,19 @@ def _sample(source: Node) -> str:
 
 
 def _hash_of_all(elements: Any) -> str:
-    if not isinstance(elements, np.ndarray):
+    if isinstance(elements, np.ndarray):
+        return fingerprint(elements, keyed=True)
+    if isinstance(elements[0], str):
         elements = [identity(e) if isinstance(e, str) and "://" in e else e for e in elements]
-    return fingerprint(elements, keyed=True)
+    encode, total = msgspec.msgpack.Encoder(order="deterministic").encode, 0
+    for start in range(0, len(elements), _HASHED_AT_ONCE):
+        some = elements[start : start + _HASHED_AT_ONCE]
+        try:
+            encoded = encode(some)  # Plain data, many times quicker than by a fingerprint.
+        except (TypeError, ValueError, OverflowError, RecursionError):
+            encoded = fingerprint(some, keyed=True).encode()
+        total = google_crc32c.extend(total, encoded)
+    return str(total)
 
 
 def _hash_of(element: Any) -> str:
