@@ -134,6 +134,7 @@ def case(page):
 
 
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if program(page)])
+@pytest.mark.slow
 def test_the_python_blocks_run(page, folder, environment, request):
     source = program(page)
     for package in frameworks_of(page) | ({"torch"} if "torch" in source else set()):

@@ -32,6 +32,7 @@ def test_it_gives_the_plain_readers_records_in_any_order(tmp_path, kind, compres
 
 @pytest.mark.parametrize("compressed", [False, True])
 @pytest.mark.parametrize("ranks", [1, 3, 8])
+@pytest.mark.slow
 def test_ranks_get_equal_shares_and_fetch_each_byte_about_once(server, ranks, compressed):
     urls = serve(server, "jsonl", [400] * 40, compressed=compressed)
     shuffled = ap.read_jsonl(urls, index=True).shuffle(seed=1, window_bytes=200_000)

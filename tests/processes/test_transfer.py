@@ -17,6 +17,8 @@ import pytest
 import asyncpipe as ap
 from asyncpipe.core.errors import WorkerError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=["process", "ProcessPoolExecutor"])
 def executor(request):
@@ -116,7 +118,6 @@ def test_a_worker_may_keep_its_inputs():
     ],
     ids=["small arena", "no arena"],
 )
-@pytest.mark.slow
 def test_results_beyond_the_shared_memory_still_arrive(run_script, setup):
     output = run_script(f"""
         from asyncpipe.calls.processes import arena

@@ -12,6 +12,8 @@ from asyncpipe.calls.processes import pool
 from asyncpipe.core.errors import WorkerError
 from tests.processes.conftest import eventually, first_time, has_ended
 
+pytestmark = pytest.mark.slow
+
 
 def on_workers(source, fn, concurrency=1, **options):
     return source.map(fn, executor="process", concurrency=concurrency, **options)
@@ -120,7 +122,6 @@ def test_an_element_that_kills_workers_is_named_and_can_be_skipped():
     assert "'file-300' killed 3 workers (exit code 3)" in str(error)
 
 
-@pytest.mark.slow
 def test_a_function_that_kills_workers_as_it_loads_is_an_error():
     class Bomb:
         def __reduce__(self):
@@ -182,7 +183,6 @@ def test_closing_kills_a_worker_in_a_long_call(tmp_path):
     eventually(lambda: has_ended(int((tmp_path / "pid").read_text())))
 
 
-@pytest.mark.slow
 def test_breaking_again_and_again_leaks_nothing(run_script):
     output = run_script("""
         import psutil

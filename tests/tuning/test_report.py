@@ -10,6 +10,8 @@ import asyncpipe as ap
 from asyncpipe.core import machine
 from tests.support import until
 
+pytestmark = pytest.mark.slow
+
 PLACES = [
     "from_iterable",
     "first",
@@ -65,7 +67,7 @@ def test_threads_that_hold_the_gil_are_told_to_use_processes():
     # On a machine too busy to give it one core, the advice is rightly another.
     stage = run._engine.meter.children[0, "map(spin)"]
     if stage.cpu_seconds > 0.7 * run.stats().seconds:
-        assert run.stats().advice.endswith("holds the GIL: try executor='process'.")
+        assert "map(spin), which holds the GIL: try executor='process'." in run.stats().advice
     assert run.stats().bottleneck == "map(spin)"
 
 
