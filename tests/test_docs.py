@@ -129,11 +129,7 @@ def frameworks_of(page):
     return set(re.findall(rf"^(?:import|from) ({FRAMEWORKS})\b", program(page), re.MULTILINE))
 
 
-def case(page):
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if frameworks_of(page) else [])
-
-
-@pytest.mark.parametrize("page", [case(page) for page in PAGES if program(page)])
+@pytest.mark.parametrize("page", [*filter(program, PAGES)], ids=lambda page: page.name)
 @pytest.mark.slow
 def test_the_python_blocks_run(page, folder, environment, request):
     source = program(page)
