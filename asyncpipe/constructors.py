@@ -23,9 +23,7 @@ from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.node import Node
 from asyncpipe.core.tree import table_problem
 from asyncpipe.pipeline import Pipeline
-from asyncpipe.serving.requests import Requests
 from asyncpipe.sources.arrays import FromArrays, is_pandas
-from asyncpipe.sources.files import ListFiles
 from asyncpipe.sources.iterable import FromIterable
 from asyncpipe.sources.on_done import OnDone
 from asyncpipe.sources.queue import FromQueue
@@ -35,10 +33,11 @@ from asyncpipe.stages.concatenate import Concatenate
 from asyncpipe.stages.merge import Merge
 from asyncpipe.stages.mix import Mix
 from asyncpipe.stages.zip import Zip
-from asyncpipe.storage.config import File, Storage
 
 if TYPE_CHECKING:
     from anyio.abc import ObjectReceiveStream
+
+    from asyncpipe.storage.config import File, Storage
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -165,6 +164,8 @@ def list_files(files: Any, *, storage: Storage | None = None) -> Pipeline[File]:
 
         ap.list_files("s3://bucket/train-{000..127}.tar")
     """
+    from asyncpipe.sources.files import ListFiles
+
     return Pipeline(ListFiles(files, storage))
 
 
@@ -243,6 +244,8 @@ def requests() -> Pipeline[Any]:
 
         ap.requests().batch(32).map(model).unbatch().serve()
     """
+    from asyncpipe.serving.requests import Requests
+
     return Pipeline(Requests())
 
 

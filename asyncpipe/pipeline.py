@@ -1,4 +1,7 @@
-"""The fluent class: signatures, documentation and argument checks. The work is done in `stages`."""
+"""The fluent class: signatures, documentation and argument checks. The work is done in `stages`.
+
+A method imports its own stage if that brings a whole package, such as storage, lanes or serving.
+"""
 
 from __future__ import annotations
 
@@ -26,21 +29,12 @@ from asyncpipe.core.errors import ArgumentError, ArgumentTypeError
 from asyncpipe.core.faults import OnError
 from asyncpipe.core.node import Node, Plan, describe, found_length
 from asyncpipe.elements.columns import Column, Columns, adapt, check_arity
-from asyncpipe.elements.packing import Fillers
 from asyncpipe.elements.padding import Padding
-from asyncpipe.lanes.pool import Interleaving
 from asyncpipe.run import Run
-from asyncpipe.service import Service
 from asyncpipe.stages import batch as batching
-from asyncpipe.stages.apply import Apply
 from asyncpipe.stages.enumerate import Enumerate
-from asyncpipe.stages.fetch import Fetch
 from asyncpipe.stages.filter import Filter
-from asyncpipe.stages.flat_map import FlatMap
-from asyncpipe.stages.interleave import Interleave
 from asyncpipe.stages.map import Map
-from asyncpipe.stages.pack import Pack
-from asyncpipe.stages.pack_whole import PackWhole
 from asyncpipe.stages.prefetch import Prefetch
 from asyncpipe.stages.progress import Progress
 from asyncpipe.stages.random_map import RandomMap
@@ -51,14 +45,15 @@ from asyncpipe.stages.shuffle import Shuffle
 from asyncpipe.stages.skip import Skip
 from asyncpipe.stages.take import Take
 from asyncpipe.stages.take_while import TakeWhile
-from asyncpipe.stages.to_device import to_device
 from asyncpipe.stages.unbatch import Unbatch
 from asyncpipe.stages.window import Window
-from asyncpipe.storage.config import File, Storage
 from asyncpipe.tuning.controller import Tuning
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
+
+    from asyncpipe.service import Service
+    from asyncpipe.storage.config import File, Storage
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -294,6 +289,8 @@ class Pipeline(Plan, Generic[T]):
 
             lines.flat_map(str.split)
         """
+        from asyncpipe.stages.flat_map import FlatMap
+
         return Pipeline(FlatMap(self._node, _call(fn, unpack=unpack), checks.on_error(on_error)))
 
     @overload
@@ -345,6 +342,9 @@ class Pipeline(Plan, Generic[T]):
 
             shards.interleave(ap.read_webdataset, cycle_length=8, on_error="skip")
         """
+        from asyncpipe.lanes.pool import Interleaving
+        from asyncpipe.stages.interleave import Interleave
+
         how = Interleaving(
             Tuning(),
             checks.tunable("cycle_length", cycle_length) or _TUNED_CYCLE_LENGTH,
@@ -372,6 +372,8 @@ class Pipeline(Plan, Generic[T]):
 
             rows.fetch(input_col="url", output_col="jpg", on_error="skip")
         """
+        from asyncpipe.stages.fetch import Fetch
+
         if options.get("concurrency") is None:
             options["concurrency"] = AUTOTUNE
         return Pipeline(Fetch(self._node, storage, Calls.checked(options), input_col, output_col))
@@ -675,6 +677,10 @@ class Pipeline(Plan, Generic[T]):
             documents.map(tokenize).pack(2048, eos=0).batch(8)
             chats.map(tokenize).pack(2048, split=False, pad_value={"labels": -100}).batch(8)
         """
+        from asyncpipe.elements.packing import Fillers
+        from asyncpipe.stages.pack import Pack
+        from asyncpipe.stages.pack_whole import PackWhole
+
         length, lookahead = checks.integer("length", length), checks.integer("lookahead", lookahead)
         drop, fillers = (
             checks.flag("drop_remainder", drop_remainder),
@@ -790,7 +796,7 @@ class Pipeline(Plan, Generic[T]):
 
             samples.map(decode).cache().shuffle(10_000).random_map(augment)
         """
-        from asyncpipe.cache.stage import Cache  # Late, to keep `import asyncpipe` quick.
+        from asyncpipe.cache.stage import Cache
 
         return Pipeline(Cache(self._node, path, key))
 
@@ -819,7 +825,6 @@ class Pipeline(Plan, Generic[T]):
         size, node = checks.tunable("buffer_size", buffer_size), self._node
         workers = checks.integer("concurrency", concurrency)
         if checks.choice("prefetch's executor", executor, None, "process"):
-            # Late, to keep `import asyncpipe` quick.
             from asyncpipe.stages.process_prefetch import ProcessPrefetch
 
             node = ProcessPrefetch(node, size, workers)
@@ -827,7 +832,11 @@ class Pipeline(Plan, Generic[T]):
             raise ArgumentError(
                 f"prefetch(concurrency={workers}) counts worker processes: add executor='process'"
             )
-        placed = to_device(node, device, framework)
+        placed = node
+        if device is not None or framework != "cupy":
+            from asyncpipe.stages.to_device import to_device
+
+            placed = to_device(node, device, framework)
         return Pipeline(node if executor and placed is node else Prefetch(placed, size))
 
     def decode_images(
@@ -873,7 +882,7 @@ class Pipeline(Plan, Generic[T]):
 
             samples.batch(256).decode_images((224, 224), input_col="jpg", crop="random", flip=True)
         """
-        from asyncpipe.stages import decode_images  # Late, to keep `import asyncpipe` quick.
+        from asyncpipe.stages import decode_images
 
         node = decode_images.decode_images(
             self._node, size,
@@ -896,6 +905,8 @@ class Pipeline(Plan, Generic[T]):
 
             ap.range(2).apply(twice)  # 0, 0, 1, 1
         """
+        from asyncpipe.stages.apply import Apply
+
         return Pipeline(Apply(self._node, checks.function("fn", fn)))
 
     def progress(self, **tqdm_options: Any) -> Pipeline[T]:
@@ -917,6 +928,8 @@ class Pipeline(Plan, Generic[T]):
             async with service:
                 result = await service(x, timeout=1.0)
         """
+        from asyncpipe.service import Service
+
         return Service(self._node, checks.integer("max_pending", max_pending))
 
     def write(
@@ -947,7 +960,7 @@ class Pipeline(Plan, Generic[T]):
 
             rows.map(embed, concurrency=32).write("s3://bucket/embeddings", "parquet")
         """
-        from asyncpipe.writing.job import Writing  # Late, to keep `import asyncpipe` quick.
+        from asyncpipe.writing.job import Writing
 
         job = Writing(
             self._node, folder, format, compression=compression, max_rows=max_rows,
@@ -973,7 +986,7 @@ class Pipeline(Plan, Generic[T]):
 
             files = await rows.map(embed, concurrency=32).awrite("embeddings", "parquet")
         """
-        from asyncpipe.writing.job import Writing  # Late, to keep `import asyncpipe` quick.
+        from asyncpipe.writing.job import Writing
 
         job = Writing(
             self._node, folder, format, compression=compression, max_rows=max_rows,

@@ -1,5 +1,8 @@
 """What a user meets before anything runs."""
 
+import ast
+import inspect
+import pickle
 import subprocess
 import sys
 
@@ -16,21 +19,60 @@ async def coroutine(x):
 
 
 def test_the_public_names():
-    names = {name for name, value in vars(ap).items() if not isinstance(value, type(ap))}
-    assert {name for name in names if not name.startswith("_")} == set(ap.__all__)
+    values = {name: getattr(ap, name) for name in dir(ap) if not name.startswith("_")}
+    public = {name: value for name, value in values.items() if not isinstance(value, type(ap))}
+    assert sorted(public) == ap.__all__
     errors = [
-        each for each in vars(ap).values() if isinstance(each, type) and issubclass(each, Exception)
+        each for each in public.values() if isinstance(each, type) and issubclass(each, Exception)
     ]
     assert all(issubclass(error, ap.PipelineError) for error in errors)
 
 
-def test_importing_loads_nothing_heavy():
-    code = "import sys, asyncpipe; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+def test_type_checkers_see_the_same_names():
+    statements = ast.parse(inspect.getsource(ap)).body
+    [[*imports, listed]] = [each.body for each in statements if isinstance(each, ast.If)]
+    assert sorted(ast.literal_eval(listed.value)) == ap.__all__
+    homes = {alias.name: each.module for each in imports for alias in each.names}
+    assert homes == {name: f"asyncpipe.{module}" for name, module in ap._MODULE_OF.items()}
+    with pytest.raises(AttributeError, match="read_jsonlines"):
+        ap.read_jsonlines  # noqa: B018
+
+
+def loaded_by(code):
+    code = f"import sys, asyncpipe as ap; {code}; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+def test_importing_loads_no_other_module_of_ours():
+    loaded = loaded_by("assert 'read_csv' in dir(ap)")
+    assert {name for name in loaded if name.startswith("asyncpipe")} == {"asyncpipe"}
+
+
+def test_a_pipeline_in_memory_loads_only_its_own_packages():
+    loaded = loaded_by("list(ap.range(9).shuffle().map(abs).batch(2).prefetch())")
+    unused = "cache calls.processes cuda.delivery formats image lanes readers serving storage"
+    assert "asyncpipe.stages.batch" in loaded
+    assert not loaded & {f"asyncpipe.{name}" for name in [*unused.split(), "writing"]}
+
+
+def test_no_public_name_loads_a_heavy_library():
     heavy = "aiohttp anyio cloudpickle cupy cv2 httpx msgspec numpy.random obstore PIL pyarrow "
     heavy += "torch tqdm"
-    assert "asyncpipe" in loaded.split()
-    assert not set(loaded.split()) & set(heavy.split())
+    assert not loaded_by("from asyncpipe import *; Service") & set(heavy.split())
+
+
+def test_threads_may_load_the_names_at_once():
+    code = "from concurrent.futures import ThreadPoolExecutor as Pool; "
+    code += "list(Pool(50).map(lambda name: getattr(ap, name), dir(ap)))"
+    assert "asyncpipe.service" in loaded_by(code)
+
+
+def test_a_pickle_loads_what_it_needs():
+    stored = pickle.dumps((P.map(abs).pack(4), ap.File("a"), ap.END, ap.AUTOTUNE))
+    code = f"import pickle; *_, end, tune = pickle.loads({stored!r}); "
+    assert "asyncpipe.stages.pack" in loaded_by(
+        code + "assert (end, tune) == (ap.END, ap.AUTOTUNE)"
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,31 +193,3 @@ def test_a_function_that_returns_no_iterable_is_told_to_use_map():
     for pipe in (P.flat_map(abs), P.interleave(abs)):
         with pytest.raises(ap.ElementError, match="use map"):
             list(pipe)
-
-
-TYPED = """
-from collections.abc import AsyncIterator
-from typing import assert_type
-import asyncpipe as ap
-
-async def measure(text: str) -> float: return 1.0
-def words(n: int) -> list[str]: return []
-async def source() -> AsyncIterator[bytes]: yield b""
-
-texts = ap.range(3).shuffle().map(lambda n: hex(n)).filter(bool).prefetch()
-assert_type(texts, ap.Pipeline[str])
-assert_type(texts.map(measure, concurrency=2).enumerate(), ap.Pipeline[tuple[int, float]])
-assert_type(ap.range(3).interleave(words).window(2), ap.Pipeline[list[str]])
-assert_type(ap.zip(texts, ap.from_iterable(source)), ap.Pipeline[tuple[str, bytes]])
-assert_type(next(texts.iterate()), str)
-"""
-
-
-@pytest.mark.timeout(300)
-@pytest.mark.slow
-def test_element_types_flow_through_the_chain(pytestconfig):
-    pytest.importorskip("mypy")
-    # In this process it would leave other limits for recursion and garbage collection behind.
-    mypy = [sys.executable, "-m", "mypy", "--follow-imports=silent", "--config-file=", "-c", TYPED]
-    done = subprocess.run(mypy, cwd=pytestconfig.rootpath, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr

@@ -27,6 +27,18 @@ async def embed(texts: list[str]) -> list[float]: return []
 def joined(texts: list[str]) -> bytes: return b""
 async def sent(texts: list[str]) -> float: return 1.0
 def lane(text: str) -> Pipeline[int]: return ap.range(3)
+async def measure(text: str) -> float: return 1.0
+def words(n: int) -> list[str]: return []
+async def source() -> AsyncIterator[bytes]: yield b""
+
+hexes = ap.range(3).shuffle().map(lambda n: hex(n)).filter(bool).prefetch()
+assert_type(hexes, ap.Pipeline[str])
+assert_type(hexes.map(measure, concurrency=2).enumerate(), ap.Pipeline[tuple[int, float]])
+assert_type(ap.range(3).interleave(words).window(2), ap.Pipeline[list[str]])
+assert_type(ap.zip(hexes, ap.from_iterable(source)), ap.Pipeline[tuple[str, bytes]])
+assert_type(next(hexes.iterate()), str)
+assert_type(hexes.serve(), ap.Service[str])
+assert_type(ap.list_files("*"), Pipeline[ap.File])
 
 def check(texts: Pipeline[str], maybe: Pipeline[str | None]) -> None:
     assert_type(texts.filter(lambda x: x.isupper(), concurrency=2), Pipeline[str])
@@ -70,15 +82,17 @@ def check(texts: Pipeline[str], maybe: Pipeline[str | None]) -> None:
     texts.map(len, workers=2)  # type: ignore
     texts.map(counts, batch_size=8, workers=2)  # type: ignore
     texts.fetch(batch_size=8)  # type: ignore
+    ap.read_jsonlines  # type: ignore
 """
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-def test_element_types(pytestconfig):
+def test_element_types(pytestconfig, tmp_path):
     pytest.importorskip("mypy")
-    options = ["--follow-imports=silent", "--config-file=", "--warn-unused-ignores"]
-    mypy = [sys.executable, "-m", "mypy", *options, "-c", TYPED]
+    # With the project's own options, which are strict, it reuses the cache of a plain `mypy`.
+    (program := tmp_path / "typed.py").write_text(TYPED)
+    mypy = [sys.executable, "-m", "mypy", program]
     done = subprocess.run(mypy, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -229,11 +229,15 @@ class Passing(Node):
         return handover.convert(self.source, states, change)
 
 
-def found_length(root: Node) -> float | None:
-    """The length, after the sources that need to have read their indexes. It may block for long."""
-    if measured(root) is None and root.traits.in_blocks:
-        for node in root.walk():
-            node.find_length()
+def found_length(root: Node, *, afresh: bool = False) -> float | None:
+    """The length, after the sources that need to have read their indexes. It may block for long.
+
+    With `afresh`, those that have read theirs before look at their files again.
+    """
+    if root.traits.in_blocks and (afresh or measured(root) is None):
+        for node in dict.fromkeys(root.walk()):
+            if afresh or node.measure() is None:
+                node.find_length()
     return measured(root)
 
 

@@ -7,7 +7,6 @@ their variants for a service.
 from asyncpipe.calls.node import Calling
 from asyncpipe.core.node import Node
 from asyncpipe.core.traits import CONSUMER_NEEDS, Needs
-from asyncpipe.serving import variants
 from asyncpipe.stages.batch import Batch
 
 
@@ -22,6 +21,8 @@ def plan(node: Node, needs: Needs = CONSUMER_NEEDS, *, served: bool = False) -> 
             upstream.consumer.inputs = ()
         node.inputs = tuple([plan(source, upstream, served=served) for source in node.inputs])
     if served:
+        from asyncpipe.serving import variants
+
         return variants.for_service(node)
     _fuse(node)
     if isinstance(node, Batch):
@@ -30,6 +31,8 @@ def plan(node: Node, needs: Needs = CONSUMER_NEEDS, *, served: bool = False) -> 
 
 
 def plan_service(node: Node) -> Node:
+    from asyncpipe.serving import variants
+
     variants.check_servable(node)
     root = plan(node, served=True)
     variants.connect(root)
