@@ -14,7 +14,7 @@ import sysconfig
 import types
 from collections import ChainMap
 from collections.abc import Iterator, MappingView, MutableMapping
-from functools import reduce
+from functools import cache, reduce
 from itertools import chain
 from typing import Any
 
@@ -34,11 +34,16 @@ _ADDRESS = "_stop_words_id"  # scikit-learn's vectorizers keep an id() under thi
 _BOOKKEEPING = frozenset({"__dict__", "__weakref__", "__signature__"})
 _C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _BOUND = (types.MethodType, types.BuiltinMethodType)
+_READS_ENVIRONMENT = frozenset({"environ", "getenv"})
 _END: Any = object()
 
 
 class Scheme:
     """How the library's own objects are hashed. An earlier format version overrides this."""
+
+    as_text = _PLAIN - {bytes}  # Bytes may be a whole table, whose text is four times its size.
+    counts_environment = True  # The variables that the user's code reads by name.
+    counts_libraries = True  # The versions of those that it refers to.
 
     def parts_of(self, node: Node) -> list[Any]:
         return [
@@ -54,6 +59,13 @@ class Scheme:
     def keywords_of(self, fn: types.FunctionType) -> dict[str, Any] | None:
         return fn.__kwdefaults__
 
+    def parts_of_array(self, array: Any) -> list[Any] | None:
+        """What to hash in place of an array's content, if anything."""
+        return None
+
+    def meet_opaque(self, value: Any) -> None:
+        """Called with each object that does not pickle. It may raise."""
+
 
 def fingerprint(
     *values: Any, keyed: bool = False, scheme: Scheme | None = None, urls: list[str] | None = None
@@ -63,10 +75,13 @@ def fingerprint(
     The URLs that it comes across are added to `urls`.
     """
     found = _Found(urls)
-    hasher = _Hasher({}, found, opaque.Policy(keyed), scheme or Scheme())
+    scheme = scheme or Scheme()
+    hasher = _Hasher({}, found, opaque.Policy(keyed), scheme)
     hasher.add(values)
     while more := found.newly_named():
         hasher.add(more)
+    if scheme.counts_libraries:
+        hasher.add(list(filter(None, map(_release_of, sorted(found.packages)))))
     return hasher.hash.hexdigest()
 
 
@@ -78,6 +93,7 @@ class _Found:
     def __init__(self, urls: list[str] | None) -> None:
         self.urls = urls
         self.names: set[str] = set()
+        self.packages: set[str] = set()
         self.modules: dict[str, types.ModuleType] = {}
         self.dunders: dict[tuple[str, str], list[Any]] = {}  # By class and name.
         self._done: set[tuple[str, str]] = set()
@@ -89,6 +105,9 @@ class _Found:
         self._done |= named
         dunders = sorted(key for key in self.dunders if key[1] in self.names)
         return attributes + [self.dunders.pop(key) for key in dunders]
+
+    def note_module(self, name: Any) -> None:
+        self.packages.add(str(name).partition(".")[0])
 
     def note_urls(self, value: Any) -> None:
         if self.urls is not None:
@@ -112,7 +131,7 @@ class _Hasher:
 
     def add(self, root: Any) -> None:
         stack: list[Iterator[Any]] = [iter([root])]
-        holders = self._policy.holders
+        holders, as_text = self._policy.holders, self._scheme.as_text
         holders.append(None)
         while stack:
             value = next(stack[-1], _END)
@@ -121,18 +140,27 @@ class _Hasher:
                 stack.pop()
                 holders.pop()
                 self.hash.update(b")")
-            elif kind in _PLAIN or (kind in (list, tuple) and _PLAIN.issuperset(map(type, value))):
+            elif kind in as_text or (
+                kind in (list, tuple) and as_text.issuperset(map(type, value))
+            ):
                 self.hash.update((text := ascii(value)).encode() + b";")
                 if "://" in text:
                     self._found.note_urls(value)
+            elif kind is bytes:
+                self.hash.update(b"bytes %d;" % len(value))
+                self.hash.update(value)
             elif kind is Opaque:
+                self._scheme.meet_opaque(value.value)
                 if (visible := self._policy.look_into(value.value)) is not None:
                     stack[-1] = chain([visible], stack[-1])
             elif (seen := self._seen.get(id(value))) is not None:
                 self.hash.update(b"again %d;" % seen[0])
                 self._policy.meet_again(value)
             elif kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
-                self._add_array(value)
+                if (instead := self._scheme.parts_of_array(value)) is None:
+                    self._add_array(value)
+                else:
+                    stack[-1] = chain([instead], stack[-1])
             elif len(stack) > _DEEPEST:  # What cannot be seen whole must never match.
                 self.hash.update(os.urandom(16))
                 del holders[-len(stack) :]
@@ -173,14 +201,16 @@ class _Hasher:
         elif isinstance(value, Node):
             yield self._scheme.parts_of(value)
         elif isinstance(value, type):
+            self._found.note_module(value.__module__)
             yield [self._scheme.module_of(value), value.__qualname__]
             yield from self._class_members(value)
         elif isinstance(value, File):
             self._found.note_urls(value)
             yield identity(value)
         elif isinstance(value, types.ModuleType):
+            self._found.note_module(value.__name__)
             yield value.__name__
-            if _is_users(value.__name__):
+            if is_users(value.__name__):
                 self._found.modules[value.__name__] = value
         elif isinstance(value, types.CodeType):
             yield [value.co_code, value.co_exceptiontable, value.co_consts, value.co_names]
@@ -192,18 +222,21 @@ class _Hasher:
         elif isinstance(value, types.AsyncGeneratorType):
             yield from self._generator_parts(value.ag_code, value.ag_frame)
         elif not isinstance(value, Storage):  # How a file is reached does not change what it holds.
+            if isinstance(value, types.BuiltinFunctionType):
+                self._found.note_module(value.__module__)
             yield from _object_parts(value)
 
     def _class_members(self, kind: type) -> Iterator[Any]:
         for base in kind.__mro__:
-            for name, member in list(vars(base).items()) if _is_users(str(base.__module__)) else ():
-                if not name.startswith("__") or _is_special_method(base, name, member):
+            for name, member in list(vars(base).items()) if is_users(str(base.__module__)) else ():
+                if not name.startswith("__") or is_special_method(base, name, member):
                     yield [name, member]
                 elif name not in _BOOKKEEPING:
                     self._found.dunders.setdefault((base.__qualname__, name), []).append(member)
 
     def _function_parts(self, fn: types.FunctionType) -> Iterator[Any]:
         is_ours = (fn.__module__ or "").partition(".")[0] == "asyncpipe"
+        self._found.note_module(fn.__module__)
         yield fn.__qualname__ if is_ours else fn.__code__
         yield [fn.__defaults__, self._scheme.keywords_of(fn) if is_ours else fn.__kwdefaults__]
         for cell in fn.__closure__ or ():
@@ -211,41 +244,76 @@ class _Hasher:
                 yield cell.cell_contents
             except ValueError:
                 yield None
-        if not (is_ours or _is_installed(fn.__code__.co_filename)):
+        if not (is_ours or is_installed(fn.__code__.co_filename)):
             yield [vars(fn), self._globals(fn.__code__, fn.__globals__)]
 
     def _generator_parts(self, code: types.CodeType, frame: Any) -> Iterator[Any]:
         yield code
         if frame is not None:
             yield [frame.f_lasti, dict(frame.f_locals)]
-            if not _is_installed(code.co_filename):
+            if not is_installed(code.co_filename):
                 yield self._globals(code, frame.f_globals)
 
     def _globals(self, code: types.CodeType, scope: dict[str, Any]) -> list[Any]:
         """The constants and helpers of the user's own module."""
         names = _names(code)
         self._found.names |= names
-        return [scope[name] for name in sorted(names & scope.keys())]
+        values = [scope[name] for name in sorted(names & scope.keys())]
+        if self._scheme.counts_environment:
+            values += environment_of(code, values).items()
+        return values
+
+
+def environment_of(code: types.CodeType, values: list[Any]) -> dict[str, str]:
+    """The variables that are set, and that the code may read by a name in it or in `values`."""
+    if _READS_ENVIRONMENT.isdisjoint(_names(code)):
+        return {}
+    constants = [constant for each in nested_code(code) for constant in each.co_consts]
+    texts = {value for value in [*constants, *values] if type(value) is str}
+    return {name: os.environ[name] for name in sorted(texts & set(os.environ))}
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """With that of the functions and comprehensions inside it."""
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from nested_code(inner)
 
 
 def _names(code: types.CodeType) -> set[str]:
-    inner = (_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return set(code.co_names).union(*inner)
+    return {name for each in nested_code(code) for name in each.co_names}
 
 
-def _is_installed(path: str) -> bool:
+@cache
+def _release_of(package: str) -> str:
+    """The name and version of an installed library other than this one, or else nothing."""
+    if package == "asyncpipe" or package in sys.stdlib_module_names or is_users(package):
+        return ""
+    version = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")
+    if not isinstance(version, str):
+        from importlib import metadata  # Loaded late, since it is slow to import.
+
+        try:
+            version = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            return ""
+    return f"{package} {version}"
+
+
+def is_installed(path: str) -> bool:
     return path.startswith((*_LIBRARIES, "<frozen")) or f"-packages{os.sep}" in path
 
 
-def _is_users(module: str) -> bool:
+def is_users(module: str) -> bool:
     package = module.partition(".")[0]
     for name in (module, package):
         if path := getattr(sys.modules.get(name), "__file__", None):
-            return package == "__main__" or not (package == "asyncpipe" or _is_installed(path))
+            return package == "__main__" or not (package == "asyncpipe" or is_installed(path))
     return package not in sys.stdlib_module_names
 
 
-def _is_special_method(kind: type, name: str, member: Any) -> bool:
+def is_special_method(kind: type, name: str, member: Any) -> bool:
     # An enum is given some methods of `int` or `str`, which say no more than its bases do.
     is_borrowed = issubclass(kind, enum.Enum) and isinstance(member, _C_METHODS)
     if name in _BOOKKEEPING or is_borrowed:
@@ -308,7 +376,7 @@ def _pickled_parts(value: Any) -> Iterator[Any]:
         return
     if isinstance(reduced, str):
         yield [getattr(value, "__module__", None), reduced]
-        if _is_users(str(type(value).__module__)) and hasattr(value, "__dict__"):
+        if is_users(str(type(value).__module__)) and hasattr(value, "__dict__"):
             yield vars(value)
         elif not _is_in_a_library(value, reduced):
             yield Opaque(value)
@@ -335,7 +403,7 @@ def _is_in_a_library(value: Any, name: str) -> bool:
     home = getattr(value if owner is None else owner, "__module__", None)
     for key in _modules_from(home):
         scope = getattr(sys.modules.get(key), "__dict__", {})
-        if first in scope and not _is_users(key):
+        if first in scope and not is_users(key):
             found = reduce(lambda holder, part: getattr(holder, part, None), rest, scope[first])
             # A class gives a new bound method each time.
             if found is value or (isinstance(found, _BOUND) and found == value):

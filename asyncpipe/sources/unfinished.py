@@ -1,23 +1,20 @@
-"""Tells a reader's user when a folder's `write` has not ended, since its rows are then too few."""
+"""Refuses to list a folder whose `write` has not ended, since its rows are then too few."""
 
 import contextlib
 import json
-import logging
 import posixpath
 import re
 from typing import Any
 
-from asyncpipe.core.errors import StorageError
+from asyncpipe.core.errors import StateError, StorageError
 from asyncpipe.core.locations import is_web, shown
 from asyncpipe.storage import listing
 from asyncpipe.storage.config import File
 
 _PART = re.compile(r"(.*)/part-(?:\d{5,}-)?\d{8,}\.[a-z0-9.]+")
 
-logger = logging.getLogger("asyncpipe")
 
-
-def warn_if_unfinished(files: list[File]) -> None:
+def refuse_unfinished(files: list[File]) -> None:
     """This blocks. Parts without their records are ordinary files, and pass."""
     folders = {
         File(match[1], file.storage)
@@ -27,12 +24,14 @@ def warn_if_unfinished(files: list[File]) -> None:
     for folder in sorted(folders):
         with contextlib.suppress(StorageError, ValueError, LookupError):
             if ranks := _unfinished_ranks(folder):
-                logger.warning(
-                    "%s lacks rows, because its write has not finished on ranks %s. Wait for it, "
-                    "or run it again",
-                    shown(folder),
-                    ranks[:20],
+                raise StateError(
+                    f"{shown(folder)} lacks rows, because its write has not finished on ranks "
+                    f"{ranks[:20]}. Wait for it, or run it again. To read the parts that are "
+                    "there, name them in a list or a brace range, with no wildcard"
                 )
+
+
+warn_if_unfinished = refuse_unfinished
 
 
 def _unfinished_ranks(folder: File) -> list[int]:
@@ -43,8 +42,8 @@ def _unfinished_ranks(folder: File) -> list[int]:
 
 
 def _goes_on(record: Any) -> bool:
-    """The record of the end has no part. A live source has no state, and need not end."""
-    return record["staged"] is not None and record["state"] is not None
+    """The record of the end has no part."""
+    return record["staged"] is not None and not record["is_endless"]
 
 
 def _load(file: File) -> Any:

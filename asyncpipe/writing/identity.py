@@ -1,38 +1,38 @@
-"""What tells one job from another, so that a folder never passes for the output of a different one.
+"""What tells one job from another, so that a folder never passes for the output of another."""
 
-A whole fingerprint, as a disk cache takes, would not do: a function that holds a client or counts
-its calls differs in every run, and the same command must always be able to go on.
-"""
-
-import dis
-import sys
-import types
+import stat
 import weakref
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import google_crc32c
-import msgspec
 import numpy as np
 
-from asyncpipe.cache.fingerprint import fingerprint
+from asyncpipe.calls.node import function_name
 from asyncpipe.core.chunk import Chunk, State, Stream, constant
 from asyncpipe.core.context import Context
-from asyncpipe.core.locations import digest, identity, is_local, scheme
+from asyncpipe.core.locations import digest, identity, is_local
 from asyncpipe.core.node import Node
 from asyncpipe.core.threads import off_loop
 from asyncpipe.core.tree import leaves
 from asyncpipe.sources.arrays import FromArrays
-from asyncpipe.storage.local import look_at
+from asyncpipe.sources.files import UNREAD, file_versions
+from asyncpipe.sources.stored_arrays import Reader, StoredArray
+from asyncpipe.storage import local
+from asyncpipe.storage.config import File
+from asyncpipe.writing.hashes import SAMPLES, hash_of, map_behind
+from asyncpipe.writing.references import Named, hashes_of
 
-_SAMPLES = 32
-_HASHED_AT_ONCE = 64
-_ASSIGNMENTS = ("STORE_GLOBAL", "STORE_DEREF")
+_MOST_REMOTE = 4096  # Files that are asked for their versions.
+_MOST_HASHED_FILES, _MOST_HASHED_BYTES = 1024, 64 << 20
 
-# Taken once for each source, since the pipeline's functions may change its elements in place.
-_samples: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
+# A run may change what it was given, as a counter or a map that edits its rows does. That does not
+# make another job, so these lead from the hash after a run back to the one before.
+_data_before: weakref.WeakKeyDictionary[Node, dict[str, str]] = weakref.WeakKeyDictionary()
+_reference_before: dict[tuple[str, str], str] = {}
 
 
 def rank_of(node: Node) -> tuple[int, int]:
@@ -43,60 +43,117 @@ def rank_of(node: Node) -> tuple[int, int]:
     return ranks, rank
 
 
-def sources_of(node: Node) -> str:
-    """A hash of what the pipeline starts from, the same on all ranks."""
-    sources = [each for each in node.walk() if not each.inputs]
-    named = [{key: value for key, value in s.settings.items() if key != "shard"} for s in sources]
-    return digest(named, [(source.kind, source.origin(), _sample(source)) for source in sources])
+class Identity:
+    """Made before a run. `sources` is the same on all ranks, and `references` need not be."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        sources = [each for each in node.walk() if not each.inputs]
+        self._data = {}
+        for source in sources:
+            now = _hash_of_data(source)
+            self._data[source] = _data_before.get(source, {}).get(now, now)
+        named = [{k: v for k, v in each.settings.items() if k != "shard"} for each in sources]
+        self.sources = digest(named, [(s.kind, s.origin(), self._data[s]) for s in sources])
+        self._now = hashes_of(_given(node))
+        self.references = {
+            name: _reference_before.get((name.rstrip("#"), now), now)
+            for name, now in self._now.items()
+        }
+
+    def first_change(self, stored: dict[str, str]) -> str | None:
+        """A name that only one side has is part of something that differs, or that a run filled."""
+        for name, now in self._now.items():
+            if stored.get(name, now) not in (now, self.references[name]):
+                return name.rstrip("#")
+        return None
+
+    def note_changes(self) -> None:
+        """After the run."""
+        if any(any(map(callable, each.content)) for each in self._node.walk()):
+            for source, before in self._data.items():
+                _data_before[source] = {_hash_of_data(source): before}
+        for name, now in hashes_of(_given(self._node)).items():
+            if (before := self.references.get(name, now)) != now:
+                _reference_before[name.rstrip("#"), now] = before
 
 
-def _sample(source: Node) -> str:
-    """A hash of the data if that is in memory, and of a few elements if it is a memory map."""
-    if source not in _samples:
-        parts = source.content
-        if isinstance(source, FromArrays):
-            parts = tuple(column for _, column in leaves(source.content))
-        data = [part for part in parts if type(part) in (list, tuple, range, np.ndarray, np.memmap)]
-        picked = [[*part[:: len(part) // _SAMPLES + 1], *part[-1:]] for part in data]
-        hashes = [_hash_of(element) for some in picked for element in some]
-        long = [p for p in data if len(p) >= _SAMPLES and type(p) not in (range, np.memmap)]
-        _samples[source] = digest(hashes + list(map(_hash_of_all, long)))
-    return _samples[source]
+def _contents(node: Node) -> list[Any]:
+    return node.columns if isinstance(node, FromArrays) else list(node.content)
 
 
-def _hash_of_all(elements: Any) -> str:
-    if isinstance(elements, np.ndarray):
-        return fingerprint(elements, keyed=True)
-    if isinstance(elements[0], str):
-        elements = [identity(e) if isinstance(e, str) and "://" in e else e for e in elements]
-    encode, total = msgspec.msgpack.Encoder(order="deterministic").encode, 0
-    for start in range(0, len(elements), _HASHED_AT_ONCE):
-        some = elements[start : start + _HASHED_AT_ONCE]
-        try:
-            encoded = encode(some)  # Plain data, many times quicker than by a fingerprint.
-        except (TypeError, ValueError, OverflowError, RecursionError):
-            encoded = fingerprint(some, keyed=True).encode()
-        total = google_crc32c.extend(total, encoded)
-    return str(total)
+def _is_data(part: Any) -> bool:
+    return type(part) in (list, tuple, range) or isinstance(part, np.ndarray | StoredArray)
 
 
-def _hash_of(element: Any) -> str:
-    """A URL stays the same when it is signed anew."""
-    return identity(element) if isinstance(element, str) else fingerprint(element, keyed=True)
+def _is_mapped(part: Any) -> bool:
+    return isinstance(part, np.ndarray) and map_behind(part) is not None
 
 
-async def inputs_of(context: Context, node: Node) -> str:
-    """A hash of the files that the pipeline names or lists, with the sizes of local ones."""
-    files = [file for each in node.walk() for file in await each.files(context)]
-    return await off_loop(lambda: digest([(identity(file), _size(file)) for file in files]))
+def _is_large_map(part: Any) -> bool:
+    return _is_mapped(part) and bool(part.nbytes > _MOST_HASHED_BYTES)
 
 
-def _size(file: str) -> int | None:
-    return look_at(file).st_size if is_local(file) else None
+def _hash_of_data(source: Node) -> str:
+    return digest([_hash_of_part(part) for part in _contents(source) if _is_data(part)])
+
+
+def _hash_of_part(part: Any) -> str:
+    """Of a large file only some rows count. Unlike its time, they are the same on all machines."""
+    if not (_is_mapped(part) or isinstance(part, StoredArray)):
+        return hash_of(part)
+    step = 1 if part.nbytes <= _MOST_HASHED_BYTES else len(part) // SAMPLES + 1
+    if _is_mapped(part):
+        return hash_of(np.array(part[::step]))
+    with closing(Reader(part)) as reader:
+        return hash_of(reader.take(np.arange(0, len(part), step)) if len(part) else None)
+
+
+def _given(node: Node) -> Iterator[Named]:
+    """The functions, options and objects of all stages, but for data that `sources` covers."""
+    for each in node.walk():
+        if isinstance(each, FromArrays):
+            yield "the keys of from_arrays", [path for path, _ in leaves(each.content)]
+        for part in _contents(each):
+            if callable(part):
+                yield f"the function {function_name(part)}", part
+            elif each.inputs or not _is_data(part) or _is_large_map(part):
+                yield f"what {each.kind} was given", part
+
+
+async def files_of(context: Context, node: Node) -> list[File]:
+    """Those that the pipeline names or lists."""
+    return [file for each in node.walk() for file in await each.files(context)]
+
+
+async def hash_of_files(context: Context, files: list[File]) -> str | None:
+    """Of their names and versions. None if none of them is there."""
+    on_disk, remote = await off_loop(_local_and_remote, files)
+    versions = await off_loop(_hashes_if_small, on_disk) or await file_versions(context, on_disk)
+    versions += await file_versions(context, remote[:: len(remote) // _MOST_REMOTE + 1])
+    if set(versions) == {UNREAD}:
+        return None
+    return await off_loop(lambda: digest(list(map(identity, files)), versions))
+
+
+def _local_and_remote(files: list[File]) -> tuple[list[File], list[File]]:
+    return list(filter(is_local, files)), [file for file in files if not is_local(file)]
+
+
+def _hashes_if_small(files: list[File]) -> list[str]:
+    """By content, a file that was only copied or made again is still the same."""
+    if len(files) <= _MOST_HASHED_FILES:
+        with suppress(OSError):  # One is missing, or is a member of a zip.
+            found = list(map(local.look_at, files))
+            are_regular = all(stat.S_ISREG(each.st_mode) for each in found)
+            if are_regular and sum(each.st_size for each in found) <= _MOST_HASHED_BYTES:
+                paths = (Path(local.path_of(file)) for file in files)
+                return [str(google_crc32c.value(path.read_bytes())) for path in paths]
+    return []
 
 
 class Inputs(Node):
-    """Gives `inputs_of` a pipeline as its one element, without running that."""
+    """Gives the hash of a pipeline's files as its one element, without running that."""
 
     kind = "write"
 
@@ -106,62 +163,5 @@ class Inputs(Node):
 
     async def run(self, context: Context, state: State) -> Stream:
         with suppress(OSError):  # The input of a finished job may well have been deleted.
-            yield Chunk([await inputs_of(context, self._node)], partial(constant, None))
-
-
-class Functions(NamedTuple):
-    """Hashes of the functions that a pipeline was given. Those that they call do not count."""
-
-    python: str  # Code can be compared only within one version.
-    code: str  # With the integers that it refers to, such as a rank.
-    values: str  # Its text and floats, but for URLs, whose port or signature may differ each time.
-
-    @classmethod
-    def of(cls, node: Node) -> "Functions":
-        given = [part for each in node.walk() for part in each.content if callable(part)]
-        parts = [part for function in given for part in _parts(function)]
-        values = [part for part in parts if type(part) in (str, bytes, float)]
-        values = [part for part in values if not (type(part) is str and scheme(part))]
-        code = [part for part in parts if type(part) in (types.CodeType, tuple, int, bool)]
-        return cls(sys.implementation.cache_tag, fingerprint(code, keyed=True), digest(values))
-
-
-def _parts(function: Any) -> Iterator[Any]:
-    """Its code, or else its name in a tuple, and the plain values that it is bound to."""
-    bound: list[Any] = []
-    if isinstance(function, partial):
-        yield from _parts(function.func)
-        bound = [*function.args, *function.keywords.values()]
-    elif isinstance(function, types.MethodType):
-        yield from _parts(function.__func__)
-    elif "__wrapped__" in getattr(function, "__dict__", ()):
-        yield from _parts(function.__wrapped__)
-    elif not isinstance(function, types.FunctionType):
-        yield (getattr(function, "__name__", type(function).__qualname__),)
-    elif (function.__module__ or "").startswith("asyncpipe."):
-        yield (function.__name__,)
-    else:
-        yield function.__code__
-        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        bound = [*defaults, *_constants(function)]
-    yield from (value for value in bound if type(value) in (str, bytes, float, int, bool))
-
-
-def _constants(function: types.FunctionType) -> list[Any]:
-    """The outer variables that it reads and never assigns, which leaves out its counters."""
-    code, scope = function.__code__, {}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The variable has no value yet.
-            scope[name] = cell.cell_contents
-    steps = list(_instructions(code))
-    read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
-    scope = {name: function.__globals__.get(name) for name in read} | scope
-    assigned = {step.argval for step in steps if step.opname in _ASSIGNMENTS}
-    return [scope[name] for name in sorted(scope.keys() - assigned)]
-
-
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _instructions(inner)
+            if found := await hash_of_files(context, await files_of(context, self._node)):
+                yield Chunk([found], partial(constant, None))

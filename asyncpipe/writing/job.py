@@ -20,7 +20,7 @@ from asyncpipe.writing import bucket, encoders, resuming
 from asyncpipe.writing.destination import Destination
 from asyncpipe.writing.disk import Disk
 from asyncpipe.writing.filling import Filler, Limits, Part
-from asyncpipe.writing.identity import Functions, rank_of, sources_of
+from asyncpipe.writing.identity import Identity, rank_of
 from asyncpipe.writing.journal import Job, Journal, Record
 from asyncpipe.writing.parts import End, Parts
 from asyncpipe.writing.signals import deferring_signals, until_passed_on
@@ -103,11 +103,16 @@ class Writing:
         """The run that goes on from the last commit, or None if the job is finished."""
         node, (ranks, rank) = self._node, rank_of(self._node)
         encoder = encoders.load(self._format)(self._compression, rank if ranks > 1 else None)
-        job = Job(self._format, self._compression, ranks, sources_of(node))
+        identity = self._identity = Identity(node)
+        job = Job(self._format, self._compression, ranks, identity.sources)
         journal = self._journal = Journal(self._destination, job, rank, encoder.suffix)
         journal.read()
-        self._record = Record(stages=tuple(node.signature()), functions=Functions.of(node))
-        resuming.check(node, journal, self._record)
+        self._record = Record(
+            stages=tuple(node.signature()),
+            references=identity.references,
+            is_endless=resuming.goes_on_by_itself(node),
+        )
+        resuming.check(node, journal, identity)
         last, run = journal.last or Record(), None
         self._has_ended = journal.is_finished
         if not self._has_ended:
@@ -141,7 +146,7 @@ class Writing:
             record = self._record._replace(rows=element.rows, state=state, layout=element.layout)
             journal.commit(record, element.draft, element.sidecar)
             return
-        if not resuming.goes_on_by_itself(self._node):  # A queue may have more the next time.
+        if not self._record.is_endless:  # A queue may have more the next time.
             rows = journal.last.rows if journal.last else 0
             journal.commit(self._record._replace(rows=rows, inputs=element.inputs))
         self._has_ended = True
@@ -149,6 +154,7 @@ class Writing:
     def _close(self) -> None:
         self._filler.close()
         self._journal.discard_drafts()
+        self._identity.note_changes()
 
     def _files(self) -> list[File]:
         journal, folder = self._journal, self._destination.location

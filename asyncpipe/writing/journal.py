@@ -46,8 +46,9 @@ class Record(NamedTuple):
     layout: Any = None  # What the encoder has settled, such as a schema.
     sidecar: str | None = None  # The part's index in base64, for whoever publishes the part.
     stages: tuple[str, ...] = ()
-    functions: tuple[str, ...] = ()
+    references: dict[str, str] | None = None  # Hashes of the functions and what they refer to.
     inputs: str | None = None
+    is_endless: bool = False  # The source is a queue or the like, so no record will mark an end.
 
 
 class Draft(NamedTuple):

@@ -22,7 +22,7 @@ from asyncpipe.core.scope import Signal
 from asyncpipe.core.stopping import Stopped
 from asyncpipe.core.traits import Needs
 from asyncpipe.writing.filling import Filler
-from asyncpipe.writing.identity import inputs_of
+from asyncpipe.writing.identity import files_of, hash_of_files
 
 _MOST_CHUNKS_TO_AN_ERROR = 16
 _SMALL_BYTES = 1 << 20
@@ -64,9 +64,17 @@ class Parts(Passing):
         return Needs(buffered=True, last=True, columns=self._columns, unseen=self._columns)
 
     async def run(self, context: Context, state: State) -> Stream:
-        inputs = None
+        files, inputs = [], None
         with suppress(OSError):  # A missing file is its reader's to report, or to skip.
-            inputs = await inputs_of(context, self.source)
+            files = await files_of(context, self.source)
+
+        async def look_at_inputs() -> None:
+            """Beside the run, so that a slow server does not hold up its start."""
+            nonlocal inputs
+            with suppress(Exception, Stopped):  # The reader meets the same error.
+                inputs = await hash_of_files(context, files)
+
+        looking = context.spawn(look_at_inputs())
         stream = context.open_ahead(self.source, state)
         buffer = Buffer(context, stream, arrived=self.deadline.changed)
         # Always the same thread, since the allocators keep freed memory for each one.
@@ -120,6 +128,7 @@ class Parts(Passing):
             raise error
         if refusal is not None:
             raise await _cause(context, buffer, refusal)
+        await looking
         yield Chunk([End(inputs)], after, [[]])
 
     async def _wait(self, buffer: Buffer, due: float | None) -> bool:

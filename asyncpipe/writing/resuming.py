@@ -7,8 +7,8 @@ from asyncpipe.core.node import Node
 from asyncpipe.run import Run
 from asyncpipe.sources.on_done import OnDone
 from asyncpipe.sources.queue import FromQueue
-from asyncpipe.writing.identity import Functions, Inputs
-from asyncpipe.writing.journal import Journal, Record
+from asyncpipe.writing.identity import Identity, Inputs
+from asyncpipe.writing.journal import Journal
 
 logger = logging.getLogger("asyncpipe")
 
@@ -38,33 +38,30 @@ def warn_of_loss(node: Node, max_seconds: float | None) -> None:
         )
 
 
-def check(node: Node, journal: Journal, now: Record) -> None:
+def check(node: Node, journal: Journal, identity: Identity) -> None:
     """Raises unless this is the same job. It blocks."""
     if (last := journal.last) is None:
         return
-    for had, has in zip_longest(last.stages, now.stages, fillvalue="nothing"):
+    for had, has in zip_longest(last.stages, node.signature(), fillvalue="nothing"):
         if had != has:
             raise journal.refusal(
                 f"it holds another job's output, whose pipeline had {had} where this has {has}"
             )
     folder = journal.destination.location
-    before, functions = Functions(*last.functions), Functions(*now.functions)
-    is_other_code = before.python == functions.python and before.code != functions.code
+    changed = identity.first_change(last.references or {})
     if not journal.is_finished:
         if (is_live(node) or last.state is None) and not goes_on_by_itself(node):
             raise journal.refusal(
                 "it holds an unfinished job whose source has no position to return to, so going "
                 "on could write rows twice"
             )
-        if is_other_code:  # As with a checkpoint, so that a fault can be mended half way.
-            logger.warning("%s goes on with other functions than it began with", folder)
-    elif is_other_code:
-        raise journal.refusal("it holds another job's output, which other functions made")
+        if changed:  # As with a checkpoint, so that a fault can be mended half way.
+            logger.warning("%s goes on, though %s has changed since its last part", folder, changed)
+    elif changed:
+        raise journal.refusal(f"it holds another job's output, since {changed} has changed")
     elif last.inputs and any(
         inputs != last.inputs for inputs in Run[str](Inputs(node), 0, None, None)
     ):
         raise journal.refusal("its job is finished, but the input files have changed since")
-    elif before.values != functions.values:
-        raise journal.refusal("its job is finished, but its functions had other text or numbers")
     elif is_live(node):
         logger.warning("%s is finished already, so nothing is taken from the source", folder)

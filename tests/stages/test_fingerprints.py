@@ -4,12 +4,14 @@ import dataclasses
 import enum
 import functools
 import operator
+import os
 import typing
 
 import numpy as np
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.cache import fingerprint as fingerprints
 from asyncpipe.cache.fingerprint import fingerprint
 
 
@@ -102,3 +104,25 @@ def test_what_libraries_name_or_add_to_a_class_needs_no_key():
 
     things = [np.add, np.sum, len, ..., element, typing.Optional, Level.LOW, Box(1), Pair(1)]
     assert fingerprint(things) == fingerprint(things)
+
+
+def test_a_cache_follows_the_environment_variables_that_a_function_names(tmp_path, monkeypatch):
+    def read():
+        return list(ap.range(1).map(lambda _: os.environ.get("ASYNCPIPE_SPLIT")).cache(tmp_path))
+
+    assert read() == [None]
+    for split in "train", "test":
+        monkeypatch.setenv("ASYNCPIPE_SPLIT", split)
+        assert read() == [split]
+    [stored] = tmp_path.iterdir()
+    before = stored.stat().st_ino
+    monkeypatch.setenv("ASYNCPIPE_OTHER", "1")
+    assert read() == ["test"] and stored.stat().st_ino == before
+
+
+@pytest.mark.parametrize("fn", [lambda x: np.sqrt(x), np.sqrt, np.mean])
+def test_an_upgrade_of_a_library_changes_the_fingerprint(monkeypatch, fn):
+    monkeypatch.setattr(fingerprints, "_release_of", fingerprints._release_of.__wrapped__)
+    before = fingerprint(fn, keyed=True), fingerprint(operator.neg)
+    monkeypatch.setattr(np, "__version__", "99")
+    assert fingerprint(fn, keyed=True) != before[0] and fingerprint(operator.neg) == before[1]

@@ -1,5 +1,6 @@
 """What each format makes of a row, as we and others read it."""
 
+import dataclasses
 import datetime as dt
 import io
 import json
@@ -29,6 +30,11 @@ from tests.writing.support import contents, failing_at, ids, output, parts, pipe
 NOON = dt.datetime(2024, 5, 1, 12)
 
 
+@dataclasses.dataclass
+class Holder:
+    value: object
+
+
 @pytest.fixture
 def write(tmp_path):
     return lambda rows, format, **more: ap.from_iterable(rows).write(tmp_path, format, **more)
@@ -40,6 +46,18 @@ def test_compressed_streams_are_read_back(tmp_path, format, compression):
     [file] = pipeline(format).write(tmp_path, format, compression=compression)
     assert file.endswith({"gzip": ".gz", "zstd": ".zst"}.get(compression, compression))
     assert ids(format, [file]) == list(range(25))
+
+
+@pytest.mark.parametrize("rows", [25, 3000])
+def test_zipped_arrays_are_read_back_by_us_and_by_numpy(tmp_path, rows):
+    data = np.arange(rows).repeat(512).reshape(rows, -1)
+    files = ap.from_arrays(data).write(tmp_path, "arrays", compression="zip", max_rows=rows - 1)
+    assert os.path.getsize(files[0]) < data.nbytes / 10
+    with np.load(files[0]) as archive:
+        assert np.array_equal(archive["rows"], data[:-1])
+    assert np.array_equal(list(ap.read_arrays(tmp_path)), data)
+    shuffled = [row[0] for row in ap.read_arrays(tmp_path, index=True).shuffle(seed=0)]
+    assert shuffled != sorted(shuffled) == list(range(rows))
 
 
 def test_json_keeps_nan_and_takes_numpy(write, tmp_path):
@@ -59,6 +77,30 @@ def test_json_keeps_nan_and_takes_numpy(write, tmp_path):
     ("format", "good", "bad", "message"),
     [
         ("jsonl", 1, object(), "no form for a object"),
+        *[
+            ("jsonl", {"a": "aGk="}, bad, "no form for bytes")
+            for bad in [
+                b"hi",
+                {"a": b""},
+                {b"a": 1},
+                [None, math.nan, b"a"],
+                {"a": [*range(9), (b"a",)]},
+                {"a": {"b": {b"a"}}},
+                np.array([b"a"]),
+                Holder(bytearray(1)),
+                Holder([np.bytes_(b"a")]),
+            ]
+        ],
+        ("webdataset", {"json": 1}, {"json": {"a": b"a"}}, "no form for bytes"),
+        *[
+            ("tfrecord", {"a": [0.1, 1e30, 2.0**40, math.inf]}, {"a": bad}, "would turn")
+            for bad in [
+                16777217.0,
+                1700000001.5,
+                [0.5, -16777217],
+                np.float64([math.nan, 2**40 + 1]),
+            ]
+        ],
         ("parquet", {"a": 1}, 5, "must be a dict"),
         ("parquet", {"a": 1}, None, "must be a dict"),
         ("parquet", {"a": 1}, {"a": "1"}, "'a' has string here, but int64 before"),

@@ -59,7 +59,7 @@ def test_a_row_above_max_bytes_has_a_part_to_itself(tmp_path):
 @settings(max_examples=15)
 @given(st.sampled_from(FORMATS), st.integers(0, 99), st.integers(600, 4000), st.booleans())
 def test_the_bytes_do_not_depend_on_chunks(tmp_path_factory, format, seed, limit, zipped):
-    compression = "gzip" if zipped and format != "arrays" else None
+    compression = ("zip" if format == "arrays" else "gzip") if zipped else None
     outputs = []
     for pipe in pipeline(format, 80), rechunked(pipeline(format, 80), seed):
         folder = tmp_path_factory.mktemp("out")
@@ -337,7 +337,7 @@ def test_the_bar_goes_on_from_the_committed_rows(tmp_path, capsys):
     [
         ({"format": "csv"}, "format must be one of"),
         ({"compression": "snappy"}, "compression for jsonl must be"),
-        ({"format": "arrays", "compression": "gzip"}, "cannot be compressed"),
+        ({"format": "arrays", "compression": "gzip"}, "compression for arrays must be.*zip"),
         ({"max_rows": 0}, "max_rows"),
         ({"max_bytes": 1.5}, "max_bytes"),
         ({"max_seconds": 0}, "max_seconds"),
@@ -369,7 +369,7 @@ def stored_job(folder, bad):
 def test_an_unfinished_job_of_format_1_goes_on(tmp_path):
     """The sample is `stored_job(folder, row(12))`."""
     shutil.copytree(Path(__file__).parent / "stored-1", tmp_path / "old")
-    assert 0 < len(ids("parquet", tmp_path / "old")) < 20
+    assert 0 < len(ids("parquet", parts(tmp_path / "old"))) < 20
     whole = ids("parquet", stored_job(tmp_path / "new", None))
     assert ids("parquet", stored_job(tmp_path / "old", None)) == whole
 
@@ -389,5 +389,5 @@ def test_a_finished_folder_is_refused_for_another_constant_but_not_another_url(t
         return ap.range(3).map(lambda n: server and n * scale).write(tmp_path, "jsonl")
 
     assert write(0.5, "http://127.0.0.1:1") == write(0.5, "http://127.0.0.1:2")
-    with pytest.raises(ap.StateError, match="other text or numbers"):
+    with pytest.raises(ap.StateError, match="scale has changed"):
         write(2.5, "http://127.0.0.1:1")

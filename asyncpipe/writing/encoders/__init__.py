@@ -3,7 +3,6 @@
 import importlib
 
 from asyncpipe.core import checks
-from asyncpipe.core.errors import ArgumentError
 from asyncpipe.writing.encoders.base import Encoder
 from asyncpipe.writing.encoders.compression import SUFFIXES
 
@@ -13,7 +12,7 @@ _FORMATS: dict[str, tuple[str, tuple[str | None, ...]]] = {
     "parquet": ("Parquet", ("snappy", "zstd", "gzip", "lz4", "brotli", "none")),
     "webdataset": ("WebDataset", (None, *SUFFIXES)),
     "tfrecord": ("TFRecord", (None, *SUFFIXES)),
-    "arrays": ("Arrays", (None,)),
+    "arrays": ("Arrays", (None, "zip")),
 }
 
 
@@ -21,11 +20,6 @@ def checked_compression(format: str, compression: str | None) -> str | None:
     allowed = _FORMATS[checks.choice("format", format, *_FORMATS)][1]
     if compression is None:
         return allowed[0]
-    if format == "arrays":
-        raise ArgumentError(
-            "arrays cannot be compressed, since .npy files are mapped or read by range: "
-            "choose a smaller dtype, or write Parquet"
-        )
     return checks.choice(f"compression for {format}", compression, *allowed)
 
 

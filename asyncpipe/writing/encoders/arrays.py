@@ -1,5 +1,8 @@
 """.npy files whose rows are the elements. The first element settles their shape and type."""
 
+import shutil
+import tempfile
+import zipfile
 from typing import IO, Any
 
 import numpy as np
@@ -43,6 +46,11 @@ class Arrays(Encoder):
     format, suffix = "arrays", ".npy"
     takes_columns = True
     _row: tuple[np.dtype[Any], tuple[int, ...]] | None = None
+    _archive: IO[bytes] | None = None
+
+    def __init__(self, compression: str | None, rank: int | None) -> None:
+        super().__init__(compression, rank)
+        self.suffix += ".zip" if compression else ""
 
     @property
     def layout(self) -> Any:
@@ -68,6 +76,8 @@ class Arrays(Encoder):
 
     def begin(self, file: IO[bytes]) -> None:
         self._file, self._count = file, 0
+        if self.compression:  # The header has the count of rows, so nothing can be deflated yet.
+            self._archive, self._file = file, tempfile.TemporaryFile()  # noqa: SIM115
 
     def write(self, piece: Piece, count: int) -> None:
         array = np.ascontiguousarray(piece.data[:count])
@@ -80,6 +90,25 @@ class Arrays(Encoder):
     def end(self) -> None:
         self._file.seek(0)
         self._write_header()  # NumPy leaves room in a header for the first axis to grow.
+        if self._archive is not None:
+            self._deflate(self._archive)
+            self.close()
+
+    def _deflate(self, file: IO[bytes]) -> None:
+        """As `np.savez_compressed` does, which is the one compressed form that NumPy loads."""
+        member = zipfile.ZipInfo("rows.npy")  # With a fixed time, so the bytes are always the same.
+        member.compress_type = zipfile.ZIP_DEFLATED
+        self._file.seek(0)
+        with (
+            zipfile.ZipFile(file, "w") as archive,
+            archive.open(member, "w", force_zip64=True) as out,
+        ):
+            shutil.copyfileobj(self._file, out)
+
+    def close(self) -> None:
+        if self._archive is not None:
+            self._archive = None
+            self._file.close()
 
     def _write_header(self) -> None:
         assert self._row is not None

@@ -16,7 +16,7 @@ from asyncpipe.writing.encoders.base import Piece, StreamEncoder, joined, not_a_
 _LENGTH, _CRC = struct.Struct("<Q").pack, struct.Struct("<I").pack
 _TEXT = (bytes, str, bytearray, memoryview)
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
-_TOO_LARGE = "a number is too large for the 32-bit floats of an Example"
+_ALL_WHOLE = 2**24  # A 32-bit float holds every whole number up to this.
 
 
 def _framed(record: bytes) -> bytes:
@@ -33,7 +33,7 @@ def _as_bytes(value: Any) -> bytes:
 def _fill(feature: Any, value: Any) -> None:
     if type(value) is int:
         feature.int64_list.value.append(value)
-    elif type(value) is float and abs(value) <= _LARGEST_FLOAT:
+    elif type(value) is float and abs(value) <= _ALL_WHOLE:
         feature.float_list.value.append(value)
     elif isinstance(value, _TEXT):
         feature.bytes_list.value.append(_as_bytes(value))
@@ -53,14 +53,26 @@ def _fill_from_array(feature: Any, value: Any) -> None:
     if kind in "iub":
         feature.int64_list.value.extend((array.view(np.uint8) if kind == "b" else array).tolist())
     elif kind == "f":
-        if array.itemsize > 4 and (np.isfinite(array) & (abs(array) > _LARGEST_FLOAT)).any():
-            raise ElementError(_TOO_LARGE)
+        if array.itemsize > 4 and (abs(array) > _ALL_WHOLE).any():
+            _check_rounding(array[np.isfinite(array)])
         feature.float_list.value.extend(array.tolist())
     elif kind in "SUT" and isinstance(value, np.ndarray):
         feature.bytes_list.value.extend(map(_as_bytes, array.tolist()))
     else:
         raise ElementError(
             f"an Example holds numbers, text, bytes and lists of one of these, not {value!r:.60}"
+        )
+
+
+def _check_rounding(array: Any) -> None:
+    """Losing decimals is what the format is known for, but an id or a time must not move."""
+    if (abs(array) > _LARGEST_FLOAT).any():
+        raise ElementError("a number is too large for the 32-bit floats of an Example")
+    array = array[abs(array) < 2.0**64]
+    if (moved := array[abs(array.astype(np.float32) - array) >= 1]).size:
+        raise ElementError(
+            f"the 32-bit floats of an Example would turn {moved[0]} into "
+            f"{np.float32(moved[0]).item()}. Give an integer, or np.float32(x) to have it rounded"
         )
 
 
