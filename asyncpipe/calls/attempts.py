@@ -65,13 +65,30 @@ class RateLimit:
         return vars(self) | {"_next": 0.0}
 
     def pause(self, seconds: float) -> None:
-        """Let no call start for this long, as a Retry-After asks. Safe from any thread."""
+        """Let no call start for this long, as a Retry-After asks. Safe from any thread.
+
+        A later pause never shortens an earlier one. Raises `ArgumentError` if `seconds` is below 0.
+
+            if reply.status == 429:
+                limit.pause(int(reply.headers["Retry-After"]))
+                reply.raise_for_status()  # The map's `retries` then wait for the pause.
+        """
         until = monotonic() + checks.number("seconds", seconds, zero=True)
         with self._lock:
             self._next = max(self._next, until)
 
     async def acquire(self, cost: float = 1) -> None:
-        """Wait until a call is due. None is booked ahead, or a stalled loop would burst."""
+        """Wait until a call is due, in code that has no `rate=`, such as a generator.
+
+        The next call then waits for as long as `cost` takes to earn back. Raises `ArgumentError`
+        if that is below 0.
+
+            async def pages(query):
+                for page in range(10):
+                    await limit.acquire()
+                    yield await search(query, page)
+        """
+        # No call is booked ahead, or a stalled loop would burst.
         cost = checks.number("cost", cost, zero=True)
         while wait := self._take_or_wait(cost):
             await asyncio.sleep(wait)

@@ -42,17 +42,18 @@ def as_block(batch: Any) -> Block:
 def _length(batch: Any) -> int:
     parts = {path: leaf for path, leaf in leaves(batch) if leaf is not None}
     # With nothing but constants there are no rows, and `_size` says so of the first.
-    columns = {path: leaf for path, leaf in parts.items() if not _is_constant(leaf)} or parts
+    columns = {path: leaf for path, leaf in parts.items() if not is_constant(leaf)} or parts
     sizes = {path: _size(leaf, path) for path, leaf in columns.items()}
     if len(set(sizes.values())) != 1:
         listed = ", ".join(f"{path} has {size}" for path, size in sizes.items())
         raise ElementError(
-            f"cannot unbatch: the parts need one length, but {listed or 'none has any'}"
+            f"cannot unbatch: the parts need one length, but {listed or 'none has any'}. "
+            "A list or an array that is the same for all elements belongs in a map after unbatch"
         )
     return sizes.popitem()[1]
 
 
-def _is_constant(leaf: Any) -> bool:
+def is_constant(leaf: Any) -> bool:
     """A field of the whole batch, such as a model's name or a loss, which each element gets."""
     return leaf is None or isinstance(leaf, _CONSTANTS) or getattr(leaf, "ndim", None) == 0
 
@@ -74,7 +75,7 @@ def _size(leaf: Any, path: str) -> int:
 
 def _block(batch: Any, size: int, rows_of: RowsOf | None) -> Block:
     parts = branches(batch)
-    if parts is None and _is_constant(batch):
+    if parts is None and is_constant(batch):
         is_mutable = hasattr(batch, "ndim") and not isinstance(batch, np.generic)
         return [_copy(batch) for _ in range(size)] if is_mutable else [batch] * size
     if parts is None and rows_of is not None:

@@ -10,6 +10,7 @@ from asyncpipe.core.errors import ElementError
 from asyncpipe.cuda.leaves import is_tensor
 from asyncpipe.elements import snapshots
 from asyncpipe.elements.reuse import Guard
+from asyncpipe.elements.splitting import is_constant
 from asyncpipe.serving.streams import End
 
 _INT64_END = 1 << 63
@@ -20,6 +21,10 @@ _NEVER_STACKED = frozenset({str, bytes, dict, type(None)})
 
 class Ambiguous(ElementError):
     """Only a batch of several callers can raise this, so none of them ever sees it."""
+
+
+class Unproven(Ambiguous):
+    """A batch of any other size will settle it."""
 
 
 class TupleCheck:
@@ -40,6 +45,29 @@ class TupleCheck:
                 raise Ambiguous("a tuple as long as its batch can be dealt out in two ways")
         for key, part in (tree.branches(batch) or {}).items():
             self(part, callers, (*path, key))
+
+
+class ConstantCheck:
+    """A field as long as its batch may be a constant that only happens to be, such as class names.
+
+    Such a batch fails, so that its halves run. A field that has followed batches of two sizes has
+    shown that it holds rows.
+    """
+
+    def __init__(self) -> None:
+        self._first_sizes: dict[str, int] = {}
+        self._rows: set[str] = set()
+
+    def __call__(self, batch: Any, callers: int) -> None:
+        """For a batch whose fields are all as long as it."""
+        fields = [path for path, leaf in tree.leaves(batch) if not is_constant(leaf)]
+        if len(fields) < 2 or self._rows.issuperset(fields):
+            return
+        for path in fields:
+            if self._first_sizes.setdefault(path, callers) != callers:
+                self._rows.add(path)
+        if callers > 1 and not self._rows.issuperset(fields):
+            raise Unproven("a field as long as its batch may be a constant")
 
 
 def check_rows(batch: Any) -> None:

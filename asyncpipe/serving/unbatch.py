@@ -10,7 +10,15 @@ from asyncpipe.core.memory import weigh
 from asyncpipe.core.node import Node
 from asyncpipe.core.threads import off_loop
 from asyncpipe.elements.splitting import split
-from asyncpipe.serving.isolation import Ambiguous, TupleCheck, check_rows, is_numbers, own_rows
+from asyncpipe.serving.isolation import (
+    Ambiguous,
+    ConstantCheck,
+    TupleCheck,
+    Unproven,
+    check_rows,
+    is_numbers,
+    own_rows,
+)
 from asyncpipe.serving.line import Line
 from asyncpipe.stages.batch import LIGHT_BYTES
 
@@ -22,6 +30,7 @@ class ServedUnbatch(Node):
 
     async def run(self, context: Context, state: State) -> Stream:
         check_tuples, around = TupleCheck(), around_calls(context, self.traits.device)
+        check_constants = ConstantCheck()
         self.line.unbatch = context.meter
 
         def rows_of(batch: Any) -> list[Any]:
@@ -37,11 +46,14 @@ class ServedUnbatch(Node):
                     is_light = weigh(batch) < LIGHT_BYTES
                     rows = rows_of(batch) if is_light else await off_loop(rows_of, batch)
                     check_tuples(batch, len(ticket))
+                    if len(rows) == len(ticket) and not is_numbers(batch):
+                        check_constants(batch, len(ticket))
                     rows, tickets = ticket.deal(rows)
                 except Exception as error:
                     # Halving would go on until some field happened to be as long as the batch.
+                    singly, is_fault = type(error) is not Unproven, not isinstance(error, Ambiguous)
                     error_here = faults.locate(error, context, "at a batch")
-                    ticket.fail(error_here, singly=True, is_fault=type(error) is not Ambiguous)
+                    ticket.fail(error_here, singly=singly, is_fault=is_fault)
                     del error_here
                     continue
                 if self.is_last:

@@ -39,7 +39,8 @@ class FromIterable(Node):
         is_object = isinstance(source, Iterable) and not isinstance(source, type | AsyncIterable)
         self._is_generator = inspect.isgeneratorfunction(source)
         is_object = is_object and not (live or is_container(source))
-        self._is_compared = is_object or self._is_generator
+        self._is_async_generator = inspect.isasyncgenfunction(source) and not live
+        self._is_compared = is_object or self._is_generator or self._is_async_generator
         self._chooses = read_ahead is None
         if read_ahead is None:
             self.singly = live and isinstance(source, AsyncIterable)
@@ -70,7 +71,10 @@ class FromIterable(Node):
 
     async def _compared(self, context: Context, skip: int, digest: int, singly: bool) -> Stream:
         opening = Opening(self._source, skip, digest)
-        stream = self._read(context, partial(self._open, context.lineage, opening), skip, singly)
+        source: Any = partial(self._open, context.lineage, opening)
+        if self._is_async_generator:
+            source = opening.watch_async(self._source())
+        stream = self._read(context, source, skip, singly)
         async with aclosing(stream):
             async for chunk in stream:
                 yield chunk._replace(after=partial(_with_digest, opening.digests, chunk.after))

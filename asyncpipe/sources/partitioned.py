@@ -1,15 +1,21 @@
 """What the reader of one file has to know about the other files that it was given with."""
 
 import asyncio
+import glob
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 
 from asyncpipe.core.context import Context
+from asyncpipe.core.locations import is_web
 from asyncpipe.core.threads import off_loop
 from asyncpipe.formats import partitions
 from asyncpipe.formats.partitions import Partition
 from asyncpipe.sources.files import Files, ListFiles
 from asyncpipe.storage.config import File, Storage
+from asyncpipe.storage.listing import Glob, list_entries
+from asyncpipe.storage.reply import NotFound
 
 
 class _TextKeys:
@@ -45,8 +51,8 @@ class FileSet:
             above = set(partitions.segments(file.root))
         found = partitions.in_path(file, above)
         texts = {key for key, text in found.items() if not partitions.is_integer(text)}
-        if found.keys() - texts - self.types.keys() and not self.is_one_of_many:
-            texts |= await self._text_keys(context)
+        if found.keys() - texts - self.types.keys():
+            texts |= await self._text_keys(context, file)
         return {
             key: Partition(
                 key, text, self.types.get(key, str if key in texts else int), key in self.types
@@ -54,12 +60,34 @@ class FileSet:
             for key, text in found.items()
         }
 
-    async def _text_keys(self, context: Context) -> set[str]:
-        keys = context.shared.run_scope.keep(self, _TextKeys)
+    async def _text_keys(self, context: Context, file: File) -> set[str]:
+        """One of many goes by the files of its data set, so that all lanes agree."""
+        owner: Hashable = self
+        listed = self.listed
+        if self.is_one_of_many:
+            if file.root is None or is_web(file):  # There is no folder that could be listed.
+                return set()
+            peers = _peers_of(file, file.root)
+            owner, listed = peers, partial(_matches, peers)
+        keys = context.shared.run_scope.keep(owner, _TextKeys)
         async with keys.finding:
             if keys.found is None:
-                keys.found = await off_loop(_text_keys_among, await self.listed(context))
+                keys.found = await off_loop(_text_keys_among, await listed(context))
             return keys.found
+
+
+def _peers_of(file: File, root: str) -> Glob:
+    """The files that lie below the same root, in folders with the same keys."""
+    folders = [name.partition("=") for name in file.relative.split("/")[:-1]]
+    below = [f"{glob.escape(key)}=*" if equals else "*" for key, equals, _ in folders]
+    above = [glob.escape(root.rstrip("/"))] if root else []
+    return Glob("/".join([*above, *below, "*"]), file.storage)
+
+
+async def _matches(peers: Glob, context: Context) -> list[File]:
+    with suppress(NotFound):  # A wildcard passes over hidden names.
+        return await list_entries(context, [peers])
+    return []
 
 
 def _text_keys_among(files: list[File]) -> set[str]:

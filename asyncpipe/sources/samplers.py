@@ -2,7 +2,8 @@
 
 import sys
 import zlib
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping
+from contextlib import aclosing
 from itertools import islice
 from typing import Any
 
@@ -95,10 +96,8 @@ class Opening:
 
     def watch(self, iterator: Iterator[Any]) -> Iterator[Any]:
         try:
-            for count, element in enumerate(islice(iterator, COMPARED), 1):
-                self.digests.append(_digest(element, self.digests[-1]) or 1)  # 0 means none.
-                if count == min(self._skip, COMPARED) and self.digests[count] != self._saved:
-                    raise self._differs()
+            for element in islice(iterator, COMPARED):
+                self._note(element)
                 yield element
                 del element
             if len(self.digests) > COMPARED:
@@ -106,6 +105,20 @@ class Opening:
         finally:
             if isinstance(iterator, Generator):
                 iterator.close()
+
+    async def watch_async(self, generator: AsyncGenerator[Any, None]) -> AsyncIterator[Any]:
+        async with aclosing(generator):
+            async for element in generator:
+                if len(self.digests) <= COMPARED:
+                    self._note(element)
+                box = [element]  # Holding it here would make it look like a reused buffer.
+                del element
+                yield box.pop()
+
+    def _note(self, element: Any) -> None:
+        self.digests.append(_digest(element, self.digests[-1]) or 1)  # 0 means none.
+        if len(self.digests) - 1 == min(self._skip, COMPARED) and self.digests[-1] != self._saved:
+            raise self._differs()
 
     def _differs(self) -> StateError:
         return StateError(

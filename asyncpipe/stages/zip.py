@@ -1,17 +1,17 @@
 """`zip`: tuples of one element from each pipeline."""
 
 import asyncio
-import logging
+import itertools
 from collections.abc import Sequence
 from functools import partial
-from itertools import combinations
+from typing import Any
 
-from asyncpipe.core import handover
+from asyncpipe.core import blocks, handover
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.chunk import After, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.cursor import InputCursor
-from asyncpipe.core.errors import ArgumentError
+from asyncpipe.core.errors import ArgumentError, PipelineError
 from asyncpipe.core.handover import Change
 from asyncpipe.core.indexed import Joining, index_of
 from asyncpipe.core.locations import digest
@@ -23,8 +23,7 @@ from asyncpipe.core.traits import Needs
 from asyncpipe.elements.fields import as_tuples
 
 _PARTNER_SECONDS = 1.0  # How long stop() waits for a live input to complete a tuple.
-
-logger = logging.getLogger("asyncpipe")
+_ENDLESS_ITERATORS = (itertools.count, itertools.cycle, itertools.repeat)
 
 
 class Zip(Joining):
@@ -132,21 +131,43 @@ class Zip(Joining):
                 after = partial(_state, [(cursor.at, cursor.offset) for cursor in cursors])
                 yield Chunk(as_tuples([cursor.take(count) for cursor in cursors]), after)
         except Stopped:
-            for source, cursor in zip(self.inputs, cursors, strict=True):
-                if source.traits.live and cursor.available:
-                    logger.warning(
-                        "zip has stopped, and drops what %s gave that found no partner", source.name
-                    )
+            unpaired = [
+                element
+                for source, cursor in zip(self.inputs, cursors, strict=True)
+                if cursor.available and _can_lose(source)
+                for element in blocks.rows(cursor.take(cursor.available))
+            ]
+            if unpaired:  # Raised at the very end, once the later stages have given what they hold.
+                context.shared.run_scope.defer(partial(_report, unpaired))
             raise
 
     def needs_of_input(self, needs: Needs) -> Needs:
         return needs.moved()._replace(held=True, most=needs.most)
 
 
+def _can_lose(node: Node) -> bool:
+    """Whether what it has given is gone. What `on_done` was not called for will come again."""
+    if node.kind == "on_done" or not node.traits.live:
+        return False
+    if node.inputs:
+        return any(map(_can_lose, node.inputs))
+    return not any(isinstance(each, _ENDLESS_ITERATORS) for each in node.content)
+
+
+def _report(unpaired: list[Any]) -> None:
+    error = PipelineError(
+        f"zip had taken {len(unpaired)} live element(s) that found no partner before stop() gave "
+        "up waiting. All else has been delivered, and they are in this error's `unpaired`. With "
+        "on_done, a broker can send them again instead"
+    )
+    vars(error)["unpaired"] = unpaired
+    raise error
+
+
 def _refuse_unlike_shuffles(sources: Sequence[Node]) -> None:
     """Equal seeds keep arrays in step, but each set of files has blocks of its own."""
     shuffles = [n for source in sources for n in source.walk() if n.kind == "shuffle" and n.indexed]
-    for one, other in combinations(shuffles, 2):
+    for one, other in itertools.combinations(shuffles, 2):
         is_like = one is not other and one.settings["seed"] == other.settings["seed"] is not None
         if is_like and (one.traits.in_blocks or other.traits.in_blocks):
             raise ArgumentError(

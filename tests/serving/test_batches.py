@@ -160,8 +160,8 @@ async def test_a_model_may_reuse_a_list_beside_an_array(options):
     out, names = np.zeros(2), [None, None]
 
     def model(batch):
-        out[:], names[:] = batch, map(str, batch)
-        return {"y": out, "name": names}
+        out[: len(batch)], names[:] = batch, map(str, batch)
+        return {"y": out[: len(batch)], "name": names}
 
     async with ap.requests().batch(2).map(model, **options).unbatch().serve() as service:
         assert await outcomes(service, range(40)) == [{"y": x, "name": str(x)} for x in range(40)]

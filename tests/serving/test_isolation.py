@@ -80,6 +80,30 @@ async def test_a_tuple_of_fields_is_dealt_out_by_row_at_any_batch_size():
         assert max(service.stats().batch_sizes) > 1
 
 
+@pytest.mark.parametrize("kind", [list, np.array])
+async def test_a_constant_as_long_as_its_batch_is_never_dealt_out(kind):
+    pipe = ap.requests().batch(8).map(lambda b: {"y": b, "classes": kind([7, 8])}).unbatch()
+    async with pipe.serve() as service:
+        for count in 2, 2, 4, 1, 2:
+            for result in await outcomes(service, range(count)):
+                assert type(result) is ap.ElementError and "map after unbatch" in str(result)
+
+
+@pytest.mark.parametrize(("first", "calls"), [(1, [1, 8, 8]), (8, [8, 4, 4, 8, 8])])
+async def test_fields_need_one_batch_of_another_size(first, calls, caplog):
+    sizes = []
+
+    def model(batch):
+        sizes.append(len(batch))
+        return {"y": batch, "label": list(map(str, batch))}
+
+    async with ap.requests().batch(8).map(model).unbatch().serve() as service:
+        for count in first, 8, 8:
+            expected = [{"y": n, "label": str(n)} for n in range(count)]
+            assert await service.many(range(count)) == expected
+    assert sizes == calls and not caplog.text
+
+
 Pair = collections.namedtuple("Pair", "x y")
 
 

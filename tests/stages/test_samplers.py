@@ -123,13 +123,18 @@ def test_pytorchs_samplers():
     assert distributed.epoch == 4
 
 
-def test_a_generator_function_that_gives_another_order_is_not_resumed():
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_generator_function_that_gives_another_order_is_not_resumed(is_async):
     seeds = iter([0, 1, 0])
 
     def shuffled():
         yield from random.Random(next(seeds)).sample(range(100), 100)
 
-    pipe = ap.from_iterable(shuffled)
+    async def shuffled_async():
+        for element in shuffled():
+            yield element
+
+    pipe = ap.from_iterable(shuffled_async if is_async else shuffled)
     with pipe.iterate() as run:
         seen = [next(run) for _ in range(50)]
     with pytest.raises(ap.StateError, match="begins with other elements"):

@@ -1,6 +1,7 @@
 """`stop()` of a zip whose inputs are all live."""
 
 import asyncio
+import itertools
 
 import pytest
 
@@ -46,12 +47,28 @@ async def test_what_one_input_read_ahead_gets_partners(step):
     assert other.qsize() == 30
 
 
-async def test_a_partner_that_never_comes_is_reported(monkeypatch, caplog):
+async def stopped_while_waiting(pipe, emptied, received):
+    async with pipe.iterate() as run:
+        watcher = asyncio.create_task(until_empty(emptied))
+        watcher.add_done_callback(lambda _: run.stop())
+        async for element in run:
+            received.append(element)
+
+
+async def test_a_partner_that_never_comes_is_an_error_after_all_else(monkeypatch):
     monkeypatch.setattr(zipping, "_PARTNER_SECONDS", 0.01)
-    left = filled(1)
-    async with ap.zip(ap.from_queue(left), ap.from_queue(filled(0))).iterate() as run:
-        waiting = asyncio.ensure_future(anext(run, None))
-        await until_empty(left)
-        run.stop()
-        assert await waiting is None
-    assert "found no partner" in caplog.text
+    left, received = filled(4), []
+    pipe = ap.zip(ap.from_queue(left), ap.from_queue(filled(3))).shuffle(10)
+    with pytest.raises(ap.PipelineError, match="found no partner") as raised:
+        await stopped_while_waiting(pipe, left, received)
+    assert (sorted(received), raised.value.unpaired) == ([(0, 0), (1, 1), (2, 2)], [3])
+
+
+async def test_an_unacknowledged_message_or_a_spare_number_is_no_loss(monkeypatch):
+    monkeypatch.setattr(zipping, "_PARTNER_SECONDS", 0.01)
+    left, received, done = filled(2), [], []
+    inputs = ap.from_queue(left, on_done=done.append), ap.from_queue(filled(1))
+    await stopped_while_waiting(
+        ap.zip(ap.from_iterable(itertools.count()), *inputs), left, received
+    )
+    assert (received, done) == ([(0, 0, 0)], [0])
