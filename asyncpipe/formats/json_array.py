@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from asyncpipe.core.blocks import Block
-from asyncpipe.elements.tabulating import as_table
 from asyncpipe.formats import other_kinds
 from asyncpipe.formats.base import (
     PARSE_BYTES,
@@ -25,12 +24,13 @@ from asyncpipe.formats.base import (
     excerpt,
     sift,
 )
-from asyncpipe.formats.json_ends import EndFinder, guess_ends, joint_at
-from asyncpipe.formats.json_table import read_table
+from asyncpipe.formats.json_ends import EndFinder, guess_ends, joint_at, line_breaks_before
+from asyncpipe.formats.json_table import Tabulator
 from asyncpipe.formats.json_values import DECODER, loads, markup_hint
 from asyncpipe.formats.text import LF, Offsets, Text
 
 _MOST_WRONG_GUESSES = 4  # In a row.
+_SAMPLE = 16 << 10  # Mostly enough to see what stands between two records.
 _SPACES = b" \t\r\n"
 _NO_SPACE = re.compile(rb"[^ \t\r\n]")
 # A bad value that is none of these may be part of a record, as after a lost quote or bracket.
@@ -43,6 +43,7 @@ _CUT = (
 
 class JsonArray(Text):
     kind = "read_json"
+    most_bytes = 256 << 10  # Its objects are several times the size of their text.
 
     def decode(self, text: Any, *, is_array: bool) -> Block:
         """The values of a short array, or of lines; a ValueError if anything is wrong with them."""
@@ -57,26 +58,20 @@ class JsonArray(Text):
 
 
 class _JsonArrayColumns(JsonArray):
-    """Gives columns until the objects of its one file turn out to be unlike."""
+    """For one file."""
 
     most_records, most_bytes = 8192, PARSE_BYTES
 
     def __init__(self, encoding: str) -> None:
         super().__init__(encoding)
-        self._model: Any = None  # The last record that was decoded as an object.
-        self._are_alike = True
+        self._tabulator = Tabulator()
 
     def decode(self, text: Any, *, is_array: bool) -> Block:
-        if not self._are_alike:
-            return super().decode(text, is_array=is_array)
-        try:
-            table = read_table(memoryview(text), self._model, is_array=is_array)
-        except (ValueError, RecursionError):
-            table = None
-        if table is None and (values := super().decode(text, is_array=is_array)):
-            self._model, table = values[-1], as_table(values)
-            self._are_alike = not isinstance(table, list)
-        return [] if table is None else table
+        table = self._tabulator.read(text, is_array=is_array)
+        return table or super().decode(text, is_array=is_array)
+
+    def parse(self, source: Source, start: Position, url: str) -> Parse[None]:
+        return self._tabulator.tabulated(super().parse(source, start, url))
 
 
 class _Reader:
@@ -134,22 +129,22 @@ class _Reader:
         """Reads up to the closing bracket and gives that, or nothing if the file ends early."""
         source, finder = self._source, EndFinder()
         self._start = Position(source.offset, self._line_breaks)
+        most: int | None = _SAMPLE
         while not finder.is_closed and (yield from source.fill()):
             if guessed := self._by_guessing():
                 yield guessed
                 finder = EndFinder()
                 del guessed
-            data = bytes(source.view)
+            data, most = bytes(source.view[:most]), None
             ends = finder.find(data)
             if finder.is_closed:
                 data = data[: ends[-1]]
-            breaks = _line_breaks(data)
             size = source.offset + (int(ends[0]) if ends.size else len(data)) - self._start.offset
             if size > source.limit and self._start.offset + source.limit >= source.offset:
                 what = "the record, which may have a quote or bracket that is never closed,"
                 yield self._fault(source.too_large(what), self._start, None)
             if ends.size:
-                lines = breaks.searchsorted(ends) + self._line_breaks
+                lines = line_breaks_before(data, ends) + self._line_breaks
                 for output in self._records(data, ends, lines, size, finder.is_closed):
                     yield output
                     if isinstance(output, Fault) and output.last:
@@ -161,7 +156,7 @@ class _Reader:
                 self._held.append(data)
             else:
                 self._held.clear()
-            self._line_breaks += len(breaks)
+            self._line_breaks += data.count(LF)
             source.advance(len(data))
         if finder.is_closed:
             return (yield from source.take(1))
@@ -170,7 +165,7 @@ class _Reader:
         return b""
 
     def _by_guessing(self) -> Records | None:
-        """Most of the records in view, if they are objects that all start alike."""
+        """Most of the records in view, if the same text stands between each two."""
         source = self._source
         if self._joint is None or self._wrong_guesses >= _MOST_WRONG_GUESSES:
             return None
@@ -178,7 +173,7 @@ class _Reader:
         if not ends.size or held + ends[0] > source.limit:
             return None
         text = bytearray().join([*self._held, source.view[: ends[-1] + 1]])
-        lines = _line_breaks(text).searchsorted(ends + held) + self._start.line
+        lines = line_breaks_before(text, ends + held) + self._start.line
         np.frombuffer(text, np.uint8)[ends + held] = LF
         try:
             items = self._format.decode(text, is_array=False)
@@ -254,7 +249,3 @@ class _Reader:
         spaces = text[: len(text) - len(value or b"")] if text else b""
         line = start.line + spaces.count(LF)
         return Fault(cause, start.offset + len(spaces), line + 1 if line else None, value, last)
-
-
-def _line_breaks(text: bytes | bytearray) -> Offsets:
-    return np.flatnonzero(np.frombuffer(text if LF in text else b"", np.uint8) == LF)

@@ -4,17 +4,20 @@ import re
 
 import numpy as np
 
-from asyncpipe.formats.text import Offsets
+from asyncpipe.formats.text import LF, Offsets
 
 _QUOTE, _COMMA, _BACKSLASH, _OPEN, _CLOSE = b'",\\{}'
 _CASE_BIT = 0x20  # With it, [ becomes { and ] becomes }.
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
-_JOINT = re.compile(rb'\},\s{0,32}\{\s{0,32}"[^"\0]{0,32}"')
+_JOINT = re.compile(
+    rb'\},\s{0,32}\{\s{0,32}"[^"\0]{0,32}"'  # Two objects, up to the first key of the second.
+    rb'|\],\s{0,32}\[|",\s{0,32}"'
+)
 
 
 def joint_at(data: bytes, end: int) -> bytes | None:
-    """What stands between two objects, from the brace of one to the first key of the next."""
+    """What stands around the comma at `end`, if it is between two objects, lists or strings."""
     found = _JOINT.match(data, end - 1) if end else None
     return found and found[0]
 
@@ -23,14 +26,26 @@ def guess_ends(data: memoryview, joint: bytes) -> Offsets:
     """The places of the commas of each such joint, several times quicker than `EndFinder` is.
 
     They are right if the text decodes with line breaks in their place, into as many values. A
-    line break in a string, or between two objects that are inside a value, is no JSON.
+    line break in a string, or between two values that are inside another, is no JSON.
     """
     if (count := len(data) - len(joint) + 1) < 1:
         return np.empty(0, np.intp)
-    braces = np.flatnonzero(np.frombuffer(data, np.uint8, count) == _CLOSE)
+    closers = np.flatnonzero(np.frombuffer(data, np.uint8, count) == joint[0])
     texts = np.ndarray(count, f"S{len(joint)}", data, strides=(1,))  # One starts at every byte.
-    ends: Offsets = braces[texts[braces] == joint] + 1
+    ends: Offsets = closers[texts[closers] == joint] + 1
     return ends
+
+
+def line_breaks_before(text: bytes | bytearray, places: Offsets) -> Offsets:
+    """Counted in a bitmap, since indented JSON has too many to list them all."""
+    if LF not in text:
+        return np.zeros_like(places)
+    bitmap = np.packbits(np.frombuffer(text, np.uint8) == LF, bitorder="little")
+    words = np.frombuffer(bitmap.tobytes() + bytes(8), "<u8", len(bitmap) // 8 + 1)
+    word, bit = np.divmod(places, 64)
+    up_to_word_end = np.bitwise_count(words).cumsum(dtype=np.intp).take(word)
+    counts: Offsets = up_to_word_end - np.bitwise_count(words.take(word) >> bit.astype(np.uint64))
+    return counts
 
 
 class EndFinder:

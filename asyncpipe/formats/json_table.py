@@ -8,11 +8,38 @@ import numpy as np
 
 from asyncpipe.core.blocks import Block
 from asyncpipe.elements.fields import Fields
-from asyncpipe.elements.tabulating import as_column
+from asyncpipe.elements.tabulating import as_column, as_table
+from asyncpipe.formats.base import Parse, Records
 
 _QUOTE, _COLON, _BACKSLASH = b'":\\'
 _MOST_KEYS = 1024
 _TAIL = 8  # Bytes at the end of a key, which are compared as one number.
+
+
+class Tabulator:
+    """Gives the records of one file as columns, until they turn out to be unlike."""
+
+    def __init__(self) -> None:
+        self._model: Any = None  # The last record that was decoded as an object.
+        self._are_alike = True
+
+    def read(self, text: Any, *, is_array: bool = False) -> Block | None:
+        """None if the text has to be decoded as objects."""
+        if not self._are_alike:
+            return None
+        try:
+            return read_table(memoryview(text), self._model, is_array=is_array)
+        except (ValueError, RecursionError):
+            return None
+
+    def tabulated(self, outputs: Parse[None]) -> Parse[None]:
+        """A parser's outputs, with columns also for the records that `read` could not give."""
+        for output in outputs:
+            if self._are_alike and type(output) is Records and isinstance(output.items, list):
+                self._model = output.items[-1]
+                output = output._replace(items=as_table(output.items))
+                self._are_alike = not isinstance(output.items, list)
+            yield output
 
 
 def read_table(data: memoryview, model: Any, *, is_array: bool = False) -> Block | None:

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from asyncpipe.core.blocks import Block
-from asyncpipe.elements.tabulating import as_table
-from asyncpipe.formats.base import PARSE_BYTES, Parse, Position, Records, Source, excerpt
-from asyncpipe.formats.json_table import read_table
+from asyncpipe.formats.base import PARSE_BYTES, Parse, Position, Source, excerpt
+from asyncpipe.formats.json_table import Tabulator
 from asyncpipe.formats.json_values import DECODER, loads, markup_hint
 from asyncpipe.formats.text import BLANK, CR, LF, Lines, Offsets
 
@@ -79,29 +78,19 @@ class JsonLines(Lines):
 
 
 class _JsonColumns(JsonLines):
-    """Gives columns until the objects of its one file turn out to be unlike."""
+    """For one file."""
 
     most_records, most_bytes = 8192, PARSE_BYTES
 
     def __init__(self, encoding: str) -> None:
         super().__init__(encoding)
-        self._model: Any = None  # The last line that was read on its own.
-        self._are_alike = True
-
-    def one(self, line: str) -> Any:
-        self._model = super().one(line)
-        return self._model
+        self._tabulator = Tabulator()
 
     def _decode_lines(self, data: memoryview) -> Block:
-        table = read_table(data, self._model) if self._are_alike else None
-        return super()._decode_lines(data) if table is None else table
+        return self._tabulator.read(data) or super()._decode_lines(data)
 
     def parse(self, source: Source, start: Position, url: str) -> Parse[None]:
-        for output in super().parse(source, start, url):
-            if self._are_alike and type(output) is Records and isinstance(output.items, list):
-                output = output._replace(items=as_table(output.items))
-                self._are_alike = not isinstance(output.items, list)
-            yield output
+        return self._tabulator.tabulated(super().parse(source, start, url))
 
 
 def _hint(line: str) -> str:

@@ -46,16 +46,22 @@ def test_damage_does_not_depend_on_blocks_and_is_never_passed_over(seed):
         assert records(events) == json.loads(data.replace(b",]", b"]").replace(b",\n]", b"]"))
 
 
+SHAPES = {
+    "objects": lambda inner, rng: {"a": inner},
+    "lists": lambda inner, rng: [inner],
+    "strings": lambda inner, rng: rng.choice([str(inner), inner, ", ", '", ', 'a", "b', "\\"]),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 @pytest.mark.parametrize("seed", range(30))
-def test_guessing_where_objects_end_changes_nothing(seed, monkeypatch):
+def test_guessing_where_values_end_changes_nothing(seed, shape, monkeypatch):
     rng = random.Random(seed)
     # What stands between the records also stands inside some of them.
-    inner = [1] * 9 + [[{"a": 1}, {"a": 2}], float("inf"), "x" * 90]
-    values = [{"a": rng.choice(inner)} for _ in range(30)]
+    inner = [1] * 9 + [[{"a": 1}, {"a": 2}], [[1], [2]], ["a", "b"], float("inf"), "x" * 90]
+    values = [shape(rng.choice(inner), rng) for _ in range(30)]
     data = json.dumps(values, indent=[None, 0][seed % 2]).encode()
-    old, new = rng.choice(
-        [(b"", b""), (b"},", b"}"), (b": 1", b': "'), (b"},", b"}],"), (b"1", b"")]
-    )
+    old, new = rng.choice([(b"", b""), (b",", b""), (b"1", b'"'), (b",", b"],"), (b"1", b"")])
     at = rng.randrange(len(data))
     data = data[:at] + data[at:].replace(old, new, 1)
     form, cuts, limit = [FORM, FORM.for_batches()][seed % 3 == 0], range(0, len(data), 70), 80
@@ -64,13 +70,15 @@ def test_guessing_where_objects_end_changes_nothing(seed, monkeypatch):
     assert guessed == parse(form, data, cuts, limit=limit) == parse(form, data, limit=limit)
 
 
-def test_alike_objects_are_not_scanned_byte_by_byte(monkeypatch):
+@pytest.mark.parametrize("shape", [dict, lambda row: list(row.values()), str])
+def test_alike_values_are_not_scanned_byte_by_byte(monkeypatch, shape):
     scanned, find = [], EndFinder.find
     monkeypatch.setattr(
         EndFinder, "find", lambda *args: scanned.append(len(args[1])) or find(*args)
     )
-    data = json.dumps(rows(2000), indent=2).encode()
-    assert records(parse(FORM, data, range(0, len(data), 5000))) == rows(2000)
+    values = list(map(shape, rows(6000)))
+    data = json.dumps(values, indent=2).encode()
+    assert records(parse(FORM, data, range(0, len(data), 100_000))) == values
     assert sum(scanned) < len(data) / 10
 
 
