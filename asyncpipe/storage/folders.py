@@ -18,6 +18,20 @@ _COMPANION = re.compile(
     r"|.*(\.(crc|md5|sha1|sha256|sha512)|_\$folder\$)",
     re.IGNORECASE,
 )
+# Other names with an underscore are data: cameras write _DSC0001.JPG.
+_MARKER = re.compile(
+    r"_(success|failure|failed|done|(common_)?metadata|manifest|schema)(\.(json|txt|ya?ml|avsc))?"
+    r"|_(started|committed)_\w+|_(tmp|temporary)\..*|.*\._copying_|__init__\.py",
+    re.IGNORECASE,
+)
+_TOOLS_FOLDER = re.compile(
+    r"_(asyncpipe|index"  # Our own writer's.
+    r"|temporary|tmp|logs|metadata|spark_metadata|impala_insert_staging)"
+    r"|_(delta_log|change_data|checkpoints?|symlink_format_manifest)|_(tmp|temporary)[._-].*"
+    r"|__magic.*|__macosx|__pycache__",
+    re.IGNORECASE,
+)
+_SYSTEM_FOLDERS = frozenset({"lost+found", "system volume information", "$recycle.bin"})
 
 
 def has_suffix(name: str) -> bool:
@@ -26,13 +40,12 @@ def has_suffix(name: str) -> bool:
 
 
 def is_data_file(name: str) -> bool:
-    return not name.startswith(("_", ".")) and not _COMPANION.fullmatch(name)
+    return not (name.startswith(".") or _COMPANION.fullmatch(name) or _MARKER.fullmatch(name))
 
 
 def is_data_folder(name: str) -> bool:
-    """As in Spark, `_day=1` is a partition, though `_temporary` is not."""
-    is_private = name.startswith("_") and "=" not in name
-    return not (is_private or name.startswith(".") or name == "lost+found")
+    is_hidden = name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
+    return not (is_hidden or _TOOLS_FOLDER.fullmatch(name))
 
 
 def select(pattern: str, names: Iterable[str]) -> list[str]:
@@ -111,7 +124,7 @@ def _walk(top: str, *, only_data: bool) -> Iterator[tuple[str, list[str]]]:
         if real in seen:
             continue
         seen.add(real)
-        names, folders = _scan(folder, is_strict=only_data)
+        names, folders = _scan(folder)
         yield folder, names
         for below in sorted(folders, key=lambda entry: entry.name):
             if below.name.startswith(".") or (only_data and not is_data_folder(below.name)):
@@ -123,8 +136,8 @@ def _walk(top: str, *, only_data: bool) -> Iterator[tuple[str, list[str]]]:
                 pending.append((path, target))
 
 
-def _scan(folder: str, *, is_strict: bool = False) -> tuple[list[str], list[os.DirEntry[str]]]:
-    """The names of the files, and the folders. A glob passes over a folder that is forbidden."""
+def _scan(folder: str) -> tuple[list[str], list[os.DirEntry[str]]]:
+    """The names of the files, and the folders. A forbidden folder may hold data, so it raises."""
     names, folders = [], []
     try:
         with descriptors.retrying(lambda: os.scandir(folder or ".")) as entries:
@@ -136,6 +149,6 @@ def _scan(folder: str, *, is_strict: bool = False) -> tuple[list[str], list[os.D
     except (FileNotFoundError, NotADirectoryError):
         pass
     except PermissionError:
-        if is_strict:
+        if _SYSTEM_FOLDERS.isdisjoint(folder.lower().replace(os.sep, "/").split("/")):
             raise
     return names, folders

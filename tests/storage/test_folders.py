@@ -9,10 +9,15 @@ import pytest
 import asyncpipe as ap
 from asyncpipe.storage import folders, names
 
-DATA = ["_k=1/e.txt", "a.txt", "b/c/d.txt", "b/license_plate.txt", "k=v/part-0"]
+DATA = [
+    "_DSC1.JPG", "_MG_1.CR2", "_k=1/e.txt", "_noise_/1.wav", "_success_story.txt", "a.txt",
+    "b/c/d.txt", "b/license_plate.txt", "k=v/part-0",
+]  # fmt: skip
 OTHER = [
     "_SUCCESS", ".a.txt.crc", "a.txt.crc", "README.md", "b/readme.TXT", "LICENSE", "b/Thumbs.db",
     "_temporary/0/x.txt", ".git/config", "b/.ipynb_checkpoints/d.txt", "SHA256SUMS",
+    "_metadata", "_common_metadata", "_started_12", "_committed_12", "_delta_log/0.json",
+    "_index/part-0", "_asyncpipe/job", "__MACOSX/a.txt", "a.txt._COPYING_", "lost+found/1",
 ]  # fmt: skip
 
 
@@ -67,18 +72,21 @@ def test_folders_are_found_among_many_names(monkeypatch):
     assert list(ap.list_files(["s/{0..2}", "t"])) == ["s/0", "s/1/a", "s/2", "t/b"]
 
 
-def test_a_forbidden_folder_is_not_passed_over(monkeypatch):
-    make("set/a", "set/closed/b")
+@pytest.mark.parametrize("pattern", ["set", "set/**", "set/*/*"])
+def test_a_forbidden_folder_is_not_passed_over(monkeypatch, pattern):
+    make("set/open/a", "set/lost+found/1", "set/closed/b")
     scandir = os.scandir
 
     def refusing(path):
-        if path.endswith("closed"):
+        if path.endswith(("closed", "lost+found")):
             raise PermissionError(13, "Permission denied", path)
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", refusing)
     with pytest.raises(PermissionError, match="set/closed"):
-        list(ap.list_files("set"))
+        list(ap.list_files(pattern))
+    os.rename("set/closed", "elsewhere")
+    assert list(ap.list_files(pattern)) == ["set/open/a"]
 
 
 @pytest.mark.parametrize("pattern", ["set", "set/**", "set/**/*.txt"])
@@ -113,7 +121,7 @@ def test_a_disk_cache_follows_a_folder_that_a_lane_lists():
 
 def test_globs_agree_with_the_standard_library_on_disk_and_in_a_list():
     rng = random.Random(0)
-    places = [rng.choices(["a", "ab", ".h", "_p"], k=rng.randrange(4)) for _ in range(80)]
+    places = [rng.choices(["a", "ab", ".h", "_p", "_tmp"], k=rng.randrange(4)) for _ in range(80)]
     paths = {"/".join([*place, rng.choice(["x.t", "y.u", ".z", "_w"])]) for place in places}
     make(*paths)
     for _ in range(200):
