@@ -12,6 +12,7 @@ from asyncpipe.core.locations import is_local, is_web, shown
 from asyncpipe.image.errors import SUFFIXES
 from asyncpipe.storage import folders, listing, local
 from asyncpipe.storage.config import DEFAULT, File, Storage, checked_storage
+from asyncpipe.storage.reply import NotFound
 
 _Classes = dict[str, list[str]]  # The files of each. Those that lie in the root are under "".
 # One alone proves nothing: "train" is also a class of vehicle.
@@ -108,8 +109,12 @@ def _list(root: str, storage: Storage) -> _Classes:
             return _on_disk(path)
         except OSError as error:
             raise local.failure(error.filename or path, error) from None
+    try:
+        files = listing.resolve(listing.parse(root.rstrip("/") + "/**/*", storage))
+    except listing.NoMatch:
+        raise NotFound(f"{shown(root)} is no folder or zip with files in it") from None
     found: _Classes = {}
-    for file in listing.resolve(listing.parse(root.rstrip("/") + "/**/*", storage)):
+    for file in files:
         name, slash, _ = file.relative.partition("/")
         if _is_image(file.relative) and _is_class(name):
             found.setdefault(name if slash else "", []).append(file)

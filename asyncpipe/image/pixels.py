@@ -102,9 +102,24 @@ def _as_rgb(opened: Any) -> Pixels:
     if opened.mode.startswith("I;16") or (opened.mode, opened.format) == ("I", "PPM"):
         grey: Pixels = (np.array(opened) >> 8).astype(np.uint8)  # Pillow would clip it at 255.
         return grey[..., None].repeat(3, axis=2)
+    if opened.mode in ("F", "I"):
+        return _as_bytes(np.array(opened))[..., None].repeat(3, axis=2)
     opened.load()
     opened.info.pop("transparency", None)  # It is dropped anyway, and Pillow would warn of that.
     return np.array(opened.convert("RGB"))
+
+
+def _as_bytes(values: NDArray[Any]) -> Pixels:
+    """No file says what range floats or wide integers have, and Pillow would clip them."""
+    with np.errstate(invalid="ignore"):
+        grey = values.astype(np.uint8)
+    if not np.array_equal(grey, values):
+        raise ImageError(
+            f"the image has {values.dtype.name} values from {values.min():g} to {values.max():g}, "
+            "which do not fit in 8 bits. Read them with image.decode(mode='raw'), and scale them "
+            "as your data needs"
+        )
+    return grey
 
 
 def decode_raw(image: Encoded) -> NDArray[Any]:

@@ -17,9 +17,13 @@ from asyncpipe.storage.patterns import Size, checked_glob, has_wildcard
 from asyncpipe.storage.portal import OwnPortal, Portal
 from asyncpipe.storage.reply import NotFound
 
-__all__ = ["Glob", "list_entries", "parse", "resolve"]
+__all__ = ["Glob", "NoMatch", "list_entries", "parse", "resolve"]
 
 T = TypeVar("T")
+
+
+class NoMatch(NotFound):
+    """A glob or a folder gave no file."""
 
 
 async def list_entries(context: Context, entries: Sequence[File | Glob]) -> list[File]:
@@ -162,7 +166,7 @@ def _select(pattern: str, names: dict[str, Any]) -> list[str]:
     return folders.select(checked_glob(pattern), names)
 
 
-def _no_match(pattern: str) -> NotFound:
+def _no_match(pattern: str) -> NoMatch:
     if shown(pattern).endswith("/"):
-        return NotFound(f"there is no data file in {shown(pattern)}, or no such folder")
-    return NotFound(f"no file matches {shown(pattern)}")
+        return NoMatch(f"there is no data file in {shown(pattern)}, or no such folder")
+    return NoMatch(f"no file matches {shown(pattern)}")

@@ -68,6 +68,19 @@ def test_sixteen_bits_are_scaled_rather_than_clipped():
     assert furthest(image.decode(encode(grey.astype(np.uint16) * 257, "PNG"))[..., 1], grey) == 0
 
 
+@pytest.mark.parametrize(
+    ("dtype", "odd"), [("f4", 0.5), ("f4", 256), ("f4", np.nan), ("i4", -1), ("i4", 70_000)]
+)
+def test_wide_values_are_kept_or_refused_and_never_clipped(dtype, odd):
+    values = picture(9, 9)[..., 0].astype(dtype)
+    assert np.array_equal(image.decode(encode(values, "TIFF"), mode="L"), values)
+    values[3, 3] = odd
+    data = encode(values, "TIFF")
+    with pytest.raises(ImageError, match=r"^the image has .*32 values from .*mode='raw'"):
+        image.decode(data, (4, 4))
+    assert np.array_equal(image.decode(data, mode="raw"), values, equal_nan=True)
+
+
 def test_resizing_follows_pillow_for_any_size_and_orientation():
     rng = np.random.default_rng(0)
     for seed in range(120):

@@ -51,8 +51,9 @@ def test_labels_can_be_kept_the_same_across_splits(root):
 def test_a_root_that_has_no_classes_is_explained(root, caplog):
     with pytest.raises(ArgumentError, match=r"no folders with images.*list_files"):
         image.folder(root / "dog [big]")
-    with pytest.raises(FileNotFoundError):
-        image.folder(root / "missing")
+    for name in "missing", "none.zip", "none.zip/train":
+        with pytest.raises(FileNotFoundError, match=f"{name} is no folder or zip"):
+            image.folder(root / name)
     assert image.folder(root / "cat").classes == ["young"]
     assert "1.png" in caplog.text
 
