@@ -1,6 +1,5 @@
 """`list_files`: names and patterns to an indexed list of files."""
 
-import asyncio
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,8 +12,8 @@ from asyncpipe.core.errors import ArgumentError, ArgumentTypeError, StorageError
 from asyncpipe.core.indexed import Index, Indexed, Order, at_once
 from asyncpipe.core.locations import digest, identity, is_local, is_web
 from asyncpipe.core.node import Plan
-from asyncpipe.core.scope import Scope
 from asyncpipe.core.threads import off_loop
+from asyncpipe.core.workers import for_each
 from asyncpipe.sources.unfinished import warn_if_unfinished
 from asyncpipe.sources.waiting import unless_stopped
 from asyncpipe.storage import local, local_zips, zips
@@ -163,24 +162,12 @@ async def file_versions(context: Context, files: list[File]) -> list[str]:
     """
     versions = await off_loop(_local_versions, files)
     unknown = (index for index, file in enumerate(files) if not is_local(file))
-    errors: list[Exception] = []
 
-    async def probe() -> None:
-        try:
-            while not errors and (index := next(unknown, None)) is not None:
-                with suppress(StorageError):
-                    versions[index] = await file_version(context, files[index])
-        except Exception as error:
-            errors.append(error)
+    async def probe(index: int) -> None:
+        with suppress(StorageError):
+            versions[index] = await file_version(context, files[index])
 
-    scope = Scope()
-    try:
-        probes = [scope.spawn(probe()) for _ in range(_PROBES)]
-        await unless_stopped(context.stop, asyncio.wait, probes)
-    finally:
-        await scope.close()
-    if errors:
-        raise errors[0]
+    await unless_stopped(context.stop, for_each, unknown, probe, _PROBES)
     return versions
 
 

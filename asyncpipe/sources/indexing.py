@@ -1,14 +1,14 @@
 """Bringing an index up to date: finding the files that it lacks, and scanning those."""
 
-import asyncio
 import sys
 from collections.abc import Callable
 from time import monotonic
 
 from asyncpipe.core.context import Context
 from asyncpipe.core.locations import identity, is_local
-from asyncpipe.core.scope import Scope, is_our_cancel
+from asyncpipe.core.scope import Scope
 from asyncpipe.core.threads import off_loop
+from asyncpipe.core.workers import for_each
 from asyncpipe.index.layout import Layout
 from asyncpipe.index.store import Layouts, Store
 from asyncpipe.sources.files import UNREAD, file_versions
@@ -77,40 +77,30 @@ class Indexing:
         """Saves as it goes, so that little is lost to a kill."""
         from tqdm.auto import tqdm  # Late, to keep `import asyncpipe` quick.
 
-        waiting, errors, save_at = iter(missing.items()), list[BaseException](), 0.0
-        context = context.replace(lanes=_SCANS_AT_ONCE * context.lanes)
+        context, save_at = context.replace(lanes=_SCANS_AT_ONCE * context.lanes), 0.0
 
-        async def scan_some() -> None:
+        async def scan(key: str) -> None:
             nonlocal save_at
-            try:
-                while not errors and (pair := next(waiting, None)):
-                    key, file = pair
-                    layout = self._scanned[key] = await self._layout(context, file)
-                    if layout.version != UNREAD:
-                        known[key] = layout
-                    bar.update()
-                    if (began := monotonic()) > save_at:
-                        save_at = float("inf")
-                        await self._store.save(known)
-                        save_at = began + (monotonic() - began) / _SAVING_SHARE
-            except BaseException as error:
-                if is_our_cancel(error):
-                    raise
-                errors.append(error)
+            layout = self._scanned[key] = await self._layout(context, missing[key])
+            if layout.version != UNREAD:
+                known[key] = layout
+            bar.update()
+            if (began := monotonic()) > save_at:
+                save_at = float("inf")
+                await self._store.save(known)
+                save_at = began + (monotonic() - began) / _SAVING_SHARE
 
         pause = 0.1 if sys.stderr and sys.stderr.isatty() else 10  # A log needs few lines.
         with tqdm(
             desc="indexing", total=len(missing), unit="file", delay=1, mininterval=pause
         ) as bar:
-            scope = Scope()
             try:
-                await asyncio.wait([scope.spawn(scan_some()) for _ in range(_SCANS_AT_ONCE)])
-            finally:
-                await scope.close()
+                await for_each(missing, scan, _SCANS_AT_ONCE)
+            except Exception:
+                await self._store.save(known)  # One bad file should not cost the others' scans.
+                raise
         if missing:
             await self._store.save(known)
-        if errors:
-            raise errors[0]
 
     async def _layout(self, context: Context, file: File) -> Layout:
         node, scope = self._read(file), Scope()
