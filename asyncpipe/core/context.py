@@ -38,6 +38,7 @@ class Shared:
         self.budget = Budget(memory_limit)
         self.plan = plan  # For the pipelines of lanes, which exist only once the run has begun.
         self.seeds: dict[Seed, int] = {}
+        self.commits: dict[str, str] = {}  # That each data set on the Hub is read at.
         self.devices: dict[Any, Any] = {}  # For each GPU, how the consumer uses it.
         self.modes: Modes | None = None
         self.learned: dict[tuple[Meter, type], Any] = {}

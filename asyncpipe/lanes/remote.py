@@ -172,6 +172,7 @@ class Link:
             state=self._position(),
             lineage=lineage._replace(split=lineage.split and lineage.split.past(self._received)),
             seeds=list(map(context.seed, work.shipped.seeds)),
+            commits=context.shared.commits.copy(),
             plan=context.shared.plan,
             modes=context.shared.modes,
             notes_files=context.files_read is not None,

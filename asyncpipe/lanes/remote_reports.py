@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from asyncpipe.calls.job import never_skipped
 from asyncpipe.core.context import Context
+from asyncpipe.core.errors import StorageError
 from asyncpipe.core.meter import Meter
 from asyncpipe.core.randomness import Seed
 from asyncpipe.core.split import Split
@@ -30,6 +32,7 @@ class Report(NamedTuple):
     traits: Traits
     seeds_count: list[bool]  # Each seed's `counts`, which a random lane sets.
     split: Split | None  # As it stands now.
+    commits: dict[str, str]
 
 
 class Reporter(logging.Handler):
@@ -71,6 +74,7 @@ class Reporter(logging.Handler):
             context.status.as_traits(),
             [seed.counts for seed in self._seeds],
             context.lineage.split,
+            context.shared.commits.copy(),
         )
 
 
@@ -102,6 +106,7 @@ class Absorber:
 
     def absorb(self, report: Report) -> None:
         context = self._context
+        self._check_commits(report.commits)
         context.status.learn(report.traits)
         for seed, counts in zip(self._seeds, report.seeds_count, strict=True):
             seed.counts |= counts
@@ -115,6 +120,17 @@ class Absorber:
         for fields in report.logs:
             if logger.isEnabledFor(fields["levelno"]):
                 logger.handle(logging.makeLogRecord(fields))
+
+    def _check_commits(self, commits: dict[str, str]) -> None:
+        """Workers that start together each ask the Hub, and a push may fall between them."""
+        for name, commit in commits.items():
+            if (first := self._context.shared.commits.setdefault(name, commit)) != commit:
+                raise never_skipped(
+                    StorageError(
+                        f"{name} changed while worker processes were starting, so they read two "
+                        f"commits, {first} and {commit}. Run again, or write a commit after the @"
+                    )
+                )
 
     def _add(self, meter: Meter, changes: _Figures) -> None:
         for field, value in changes.items():

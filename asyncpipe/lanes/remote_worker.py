@@ -50,6 +50,7 @@ class Order(NamedTuple):
     state: State
     lineage: Lineage
     seeds: list[int]  # The values of `Shipped.seeds` in this run.
+    commits: dict[str, str]
     plan: Planner
     modes: Modes | None
     notes_files: bool
@@ -62,7 +63,7 @@ def serve(session: Session, order: Order) -> None:
     channel, shipped = session.channel, session.fn
     node = _Messages(shipped, order)
     engine = Engine(node, order.state, order.lineage, order.plan, order.memory_limit)
-    engine.shared.modes = order.modes
+    engine.shared.modes, engine.shared.commits = order.modes, order.commits
     engine.shared.seeds = dict(zip(shipped.seeds, order.seeds, strict=True))
     engine.shared.run_scope.keep(_Arrays, partial(_Arrays, channel.outbox))
     engine.context.files_read = FileLog() if order.notes_files else None

@@ -101,7 +101,6 @@ class _Hub:
     """What a run has learned."""
 
     def __init__(self) -> None:
-        self.commits: dict[tuple[str, str], str] = {}
         self.locks: dict[Any, asyncio.Lock] = defaultdict(asyncio.Lock)
         # A commit never changes, so all reads of a file can go where the first was sent.
         self.routes: Recent[str, Route] = Recent(_MOST_ROUTES)
@@ -125,20 +124,20 @@ async def commit_of(context: Context, file: File) -> str:
     repo, revision, _ = split(file)
     if _COMMIT.fullmatch(revision):
         return revision
-    hub, key = _hub(context), (repo, revision)
-    async with hub.locks[key]:
-        if key not in hub.commits:
+    commits, key = context.shared.commits, f"hf://datasets/{repo}@{revision}"
+    async with _hub(context).locks[key]:
+        if key not in commits:
             # Without `expand`, the answer also names every file.
             request = f"{repo}/revision/{quote(revision, safe='')}?expand=sha"
             try:
                 (answer,) = [page async for page in _pages(context, file, request)]
-                hub.commits[key] = quote(answer["sha"], safe="")
+                commits.setdefault(key, quote(answer["sha"], safe=""))  # A worker may be first.
             except NotFound:
                 message = f"the Hub has no data set {repo} with a revision {revision}. {_ACCESS}"
                 raise NotFound(f"cannot read {file}: {message}") from None
             except (ValueError, LookupError, TypeError):
                 raise _not_the_hub(file) from None
-    return hub.commits[key]
+    return commits[key]
 
 
 async def files_in(context: Context, folder: File, deep: bool) -> dict[str, Pin]:

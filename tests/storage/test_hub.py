@@ -201,3 +201,23 @@ def test_files_can_be_indexed(tmp_path):
     pipe = ap.read_lines(f"{REPO}/data/train-*", index=tmp_path / "index")
     assert sorted(pipe.shuffle(seed=0)) == sorted([*LINES, "one", "two"])
     assert list(pipe.skip(499)) == [LINES[-1], "one", "two"]
+
+
+@pytest.mark.slow
+def test_worker_processes_read_one_commit_or_raise(hub, server):
+    names = ap.from_iterable([f"{REPO}/data/train-{n}.txt" for n in (1, 2, 1)])
+    assert list(names.interleave(ap.read_lines, 1, executor="process", concurrency=1)) == [
+        "one", "two", "one",
+    ]  # fmt: skip
+    assert len(hub.asked("revision")) == 1
+
+    pushes, answer = itertools.count(), server.always
+
+    def pushing(request):
+        if "/revision/" in request.target:
+            hub.commit(FILES | {"pushed": b"%d" % next(pushes)})
+        return answer(request)
+
+    server.always = pushing
+    with pytest.raises(ap.StorageError, match="set@main changed while worker processes"):
+        list(names.fetch().prefetch(executor="process", concurrency=2))
