@@ -30,7 +30,7 @@ def photos(n):
 
 def texts(n):
     rng = np.random.default_rng(0)
-    return (" ".join(map(str, rng.zipf(1.3, 400))).encode() for _ in range(n))
+    return (" ".join(map(str, rng.zipf(1.3, 400).tolist())).encode() for _ in range(n))
 
 
 def archive_of(contents, n):
@@ -43,6 +43,12 @@ def archive_of(contents, n):
                 archive.writestr(f"{number // 1000:03}/{number:06}.bin", content)
         unfinished.rename(path)
     return str(path)
+
+
+def checksums(path):
+    """Of the contents as they were written. Making those again would take longer than a row."""
+    with zipfile.ZipFile(path) as archive:
+        return [member.CRC for member in archive.infolist()]
 
 
 def with_zipfile(opener):
@@ -100,7 +106,7 @@ def zip_row(name, about, contents, size, http=False):
         data=["photos"] if contents is photos else [],
         http=http,
         marks=lambda data: [crc32(data)],
-        expected=lambda n: list(map(crc32, contents(n))),
+        expected=lambda n: checksums(archive_of(contents, n)),
         targets=[times_best(1)],
     )
 

@@ -25,10 +25,13 @@ from asyncpipe.sources.feed import Feed
 from asyncpipe.sources.parsing import Parsing
 from asyncpipe.sources.records import located
 from asyncpipe.storage.config import File
-from asyncpipe.storage.reader import RandomFile, open_random
+from asyncpipe.storage.reader import RandomFile, open_random, packed_member
 
 _SLACK = 16  # A parser may look a little past a record, to see that it has ended.
 _MORE = 16 << 10  # If it needs the file's head or the next block's, at first so much is read.
+# A compressed member of a zip is read in order, as a .gz is. A larger one may be a whole data set,
+# which would then mix badly, so it is unpacked to disk.
+_LARGEST_READ_IN_ORDER = 64 << 20
 
 
 class StreamBlocks(FileBlocks):
@@ -43,8 +46,12 @@ class StreamBlocks(FileBlocks):
 
     async def layout(self) -> Layout:
         context, form = self._context, self._format
-        if form.encoding == "utf-8" and (
-            found := await written_layout(context, form.kind, self._file)
+        member = await packed_member(context, self._file)
+        seeks = member is None or member.size > _LARGEST_READ_IN_ORDER
+        if (
+            seeks
+            and form.encoding == "utf-8"
+            and (found := await written_layout(context, form.kind, self._file))
         ):
             return found
         source, cutter = Source(self._limit), Cutter()
@@ -61,7 +68,7 @@ class StreamBlocks(FileBlocks):
                     # What a function of the user's rejects today, it may take tomorrow.
                     cutter.add_damaged("" if output.error else "{1}: {0}".format(*located(output)))
         assert feed.version is not None
-        return cutter.layout(feed.version, source.offset, seeks=feed.seeks)
+        return cutter.layout(feed.version, source.offset, seeks=seeks and feed.seeks)
 
     async def read(self, layout: Layout, first: int) -> AsyncGenerator[Parts, None]:
         async with aclosing(await self._content(layout)) as content:

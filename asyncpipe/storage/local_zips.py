@@ -3,6 +3,9 @@
 import functools
 import os
 import stat
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 from asyncpipe.core import descriptors
@@ -13,6 +16,9 @@ from asyncpipe.storage.config import File
 from asyncpipe.storage.paths import READ_ONLY, failure, path_of
 from asyncpipe.storage.reply import changed
 from asyncpipe.storage.zips import Directory, Member
+
+_BLOCK = 64 << 10
+_SMALL = _BLOCK // 4
 
 _digest = functools.lru_cache(256)(digest)
 
@@ -76,17 +82,68 @@ def read_member(location: str, limit: int) -> tuple[bytes | None, Member] | None
 
 def _read(location: str, archive: str, member: Member) -> bytes:
     try:
-        descriptor = descriptors.retrying(os.open, path_of(archive), READ_ONLY)
-        try:
-            size = 0 if member.refusal else member.end - member.start
-            stretch = _read_at(descriptor, member.start, size)
-            if _version(os.fstat(descriptor)) != member.archive_version:
-                raise changed(archive)
-        finally:
-            os.close(descriptor)
+        if (kept := _thread.kept) is None:
+            with closing(_Archive()) as once:
+                stretch = once.read(archive, member)
+        else:
+            stretch = kept.read(archive, member)
     except OSError as error:
         raise failure(location, error) from None
     return zips.unpack(location, member, stretch)
+
+
+@contextmanager
+def keeping_open() -> Iterator[None]:
+    """Meanwhile, members that this thread reads share a descriptor, and small neighbours a read.
+
+    Each system call gives up the GIL, which costs more than a small member does.
+    """
+    before, _thread.kept = _thread.kept, (kept := _Archive())
+    try:
+        yield
+    finally:
+        _thread.kept = before
+        kept.close()
+
+
+class _Archive:
+    """The one that was last read from. If it changes while it is open, a member's CRC shows it."""
+
+    def __init__(self) -> None:
+        self._identity: tuple[str, str] | None = None
+        self._descriptor = self._start = self._last_end = -1
+        self._block = b""  # Its bytes from `_start` on.
+
+    def read(self, archive: str, member: Member) -> bytes:
+        if self._identity != (archive, member.archive_version):
+            self._open(archive, member.archive_version)
+        start, end = member.start, member.start if member.refusal else member.end
+        is_next, self._last_end = start == self._last_end, end
+        if not self._start <= start <= end <= self._start + len(self._block):
+            if not (is_next and end - start <= _SMALL):
+                return _read_at(self._descriptor, start, end - start)
+            self._start, self._block = start, _read_at(self._descriptor, start, _BLOCK)
+        return self._block[start - self._start : end - self._start]
+
+    def _open(self, archive: str, version: str) -> None:
+        self.close()
+        self._descriptor = descriptors.retrying(os.open, path_of(archive), READ_ONLY)
+        if _version(os.fstat(self._descriptor)) != version:
+            raise changed(archive)
+        self._identity = archive, version
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        self._identity, self._block = None, b""
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+class _Thread(threading.local):
+    kept: _Archive | None = None
+
+
+_thread = _Thread()
 
 
 def _read_at(descriptor: int, start: int, size: int) -> bytes:

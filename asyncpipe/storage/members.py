@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import tempfile
 import weakref
 from contextlib import aclosing, suppress
@@ -20,7 +21,7 @@ from asyncpipe.storage.reply import BLOCK, Content
 _ON_LOOP = 64 << 10  # Inflating so little is quicker than a hop to a thread.
 _REMOTE_PIECE = 4 << 20
 _IN_MEMORY = 4 << 20
-_COPIED_BYTES = 2 << 30  # Of the copies that are kept while nobody reads them.
+_COPIED_BYTES = 2 << 30  # Of the copies that are kept in case they are read again.
 
 
 async def read_whole(found: Found) -> bytes:
@@ -180,6 +181,9 @@ class _Copies:
         self._kept: dict[Any, _Copy] = {}  # The least recently used first.
         self._alive: weakref.WeakValueDictionary[Any, _Copy] = weakref.WeakValueDictionary()
         self._sought: set[Any] = set()
+        self._dropped: set[Any] = set()
+        self._bytes = 0  # Of those that are kept.
+        self._is_revisited = False
 
     def is_sought_again(self, found: Found) -> bool:
         """Resuming begins in the middle once, which is not worth a copy."""
@@ -191,20 +195,36 @@ class _Copies:
     async def open(self, context: Context, found: Found) -> RandomFile:
         key, member = (str(found.file), found.member), found.member
         copy = self._alive.setdefault(key, _Copy(member.size))
-        self._kept.pop(key, None)
-        while sum(each.size for each in self._kept.values()) > _COPIED_BYTES:
-            del self._kept[next(iter(self._kept))]
-        self._kept[key] = copy
         async with copy.lock:
             if copy.opened is None:
+                await self._make_room(key)
                 await _fill(context, found, copy)
+        self._bytes += 0 if self._kept.pop(key, None) else copy.size
+        self._kept[key] = copy
         return RandomFile(member.version, member.size, copy.read)
+
+    async def _make_room(self, key: Any) -> None:
+        """A member that has to be unpacked again shows a shuffle, which comes back to them all.
+
+        From then on, the copies may take as much of the disk as they leave free.
+        """
+        self._is_revisited |= key in self._dropped
+        room = _COPIED_BYTES
+        if self._is_revisited:
+            room = max(room, (await off_loop(_free_bytes) + self._bytes) // 2)
+        while self._bytes > room:
+            self._dropped.add(oldest := next(iter(self._kept)))
+            self._bytes -= self._kept.pop(oldest).size
 
     async def close(self) -> None:
         for copy in list(self._alive.values()):
             if copy.path:
                 await off_loop(copy.remove)
         self._kept.clear()
+
+
+def _free_bytes() -> int:
+    return shutil.disk_usage(tempfile.gettempdir()).free
 
 
 async def _fill(context: Context, found: Found, copy: _Copy) -> None:

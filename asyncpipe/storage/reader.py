@@ -8,7 +8,15 @@ from asyncpipe.storage.config import File
 from asyncpipe.storage.plain import OpenFile, RandomFile
 from asyncpipe.storage.reply import too_large
 
-__all__ = ["OpenFile", "RandomFile", "file_version", "open_file", "open_random", "read_remote"]
+__all__ = [
+    "OpenFile",
+    "RandomFile",
+    "file_version",
+    "open_file",
+    "open_random",
+    "packed_member",
+    "read_remote",
+]
 
 
 async def open_file(
@@ -51,6 +59,12 @@ async def open_as_it_is(context: Context, file: File) -> RandomFile:
     if found := await _member(context, file):
         return await members.open_random(context, found)
     return await plain.open_random(context, file)
+
+
+async def packed_member(context: Context, file: File) -> zips.Member | None:
+    """The member of a zip that the file reads as, if that is compressed and so cannot seek."""
+    found = await _member(context, file) or await _only_member(context, file)
+    return found.member if found and found.member.method != zips.STORED else None
 
 
 async def file_version(context: Context, file: File) -> str:

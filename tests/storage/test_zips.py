@@ -6,6 +6,7 @@ import random
 import struct
 import tempfile
 import zipfile
+from collections import Counter
 from importlib import import_module
 from pathlib import Path
 
@@ -14,8 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.sources import stream_blocks
 from asyncpipe.sources.files import file_versions
-from asyncpipe.storage import archives, members, zips
+from asyncpipe.storage import archives, local_zips, members, zips
 from asyncpipe.storage.reader import file_version, open_file, open_random
 from tests.storage.reading import DATA, drain, eventually
 from tests.storage.server import Act
@@ -288,3 +290,59 @@ def test_members_can_be_indexed(put, tmp_path, method, monkeypatch):
     pipe = ap.read_lines(files, index=tmp_path / "index")
     assert list(pipe.skip(150)) == lines[150:]
     assert sorted(pipe.shuffle(seed=0)) == sorted(lines)
+
+
+@pytest.mark.parametrize(("largest_in_order", "most_times"), [(1 << 20, 1), (0, 2)])
+def test_a_shuffle_does_not_unpack_members_again_and_again(
+    tmp_path, monkeypatch, largest_in_order, most_times
+):
+    monkeypatch.setattr(stream_blocks, "_LARGEST_READ_IN_ORDER", largest_in_order)
+    monkeypatch.setattr(members, "_IN_MEMORY", 100)
+    monkeypatch.setattr(members, "_COPIED_BYTES", 100)
+    monkeypatch.setattr("asyncpipe.index.reading._MOST_FILES", 1 + 15 * bool(largest_in_order))
+    contents = {f"{n}": "".join(f"{n}-{i:0999}\n" for i in range(300)) for n in range(24)}
+    (tmp_path / "a.zip").write_bytes(zipped(contents))
+    pipe = ap.read_lines(f"{tmp_path}/a.zip/", index=tmp_path / "index")
+    assert len(pipe) == 7200
+    unpacked, unpacker = Counter(), zips.Unpacker
+    monkeypatch.setattr(
+        zips, "Unpacker", lambda name, member: unpacked.update([name]) or unpacker(name, member)
+    )
+    assert sorted(pipe.shuffle(seed=0, window_bytes=1 << 20)) == sorted(
+        "".join(contents.values()).split()
+    )
+    assert max(unpacked.values()) <= most_times
+
+
+async def test_copies_leave_room_on_the_disk(context, tmp_path, monkeypatch):
+    monkeypatch.setattr(members, "_IN_MEMORY", 100)
+    monkeypatch.setattr(members, "_COPIED_BYTES", 0)
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
+    monkeypatch.setattr(members, "_free_bytes", lambda: 1000 * (8 - len(os.listdir(scratch))))
+    scratch.mkdir()
+    (tmp_path / "a.zip").write_bytes(zipped({f"{n}": bytes(1000) for n in range(9)}))
+    counts = []
+    for n in [*range(9)] * 2:
+        await open_random(context, ap.File(f"{tmp_path}/a.zip/{n}"))
+        counts.append(len(os.listdir(scratch)))
+    assert (max(counts[:9]), max(counts)) == (1, 5)
+
+
+def test_neighbours_on_disk_share_reads_and_notice_a_new_archive(tmp_path, monkeypatch):
+    rng = random.Random(0)
+    contents = {f"{n:03}": rng.randbytes(rng.choice([0, 900, 900, 20_000])) for n in range(200)}
+    (archive := tmp_path / "a.zip").write_bytes(zipped(contents))
+    files = list(ap.list_files(f"{archive}/"))
+    reads, read_at = [], local_zips._read_at
+    monkeypatch.setattr(local_zips, "_read_at", lambda *args: reads.append(1) or read_at(*args))
+
+    def read(files):
+        return {file.relative: local_zips.read_member(file, 1 << 20)[0] for file in files}
+
+    with local_zips.keeping_open():
+        assert read(files) == contents and len(reads) < 60
+        assert read(rng.sample(files, 200)) == contents
+        archive.write_bytes(zipped(dict.fromkeys(contents, "new")))
+        large = [file for file in files if file.member.size > 900]
+        assert read(large[:1]) == {large[0].relative: b"new"}
+    assert set(read(files).values()) == {b"new"}
