@@ -10,6 +10,7 @@ from typing import Any, Literal
 from asyncpipe.core.chunk import Ticket
 from asyncpipe.core.context import Context
 from asyncpipe.core.descriptors import is_out_of_descriptors
+from asyncpipe.core.origins import origin_of
 from asyncpipe.core.scope import cancellable, stepping
 from asyncpipe.core.threads import off_loop, raisable
 
@@ -49,6 +50,8 @@ async def report(
     """
     if type(element) is dict and isinstance(key := element.get("__key__"), str):
         where += f", sample {key!r}"
+    elif origin := origin_of(element):
+        where += f", fetched from {origin}"
     error = locate(error, context, where)
     try:
         await _consult(context, on_error, error, element, where, ticket)

@@ -5,6 +5,7 @@ from typing import Any
 from asyncpipe.core import tree
 from asyncpipe.core.errors import FormatError
 from asyncpipe.core.locations import shown
+from asyncpipe.core.origins import origin_of
 from asyncpipe.storage.config import File
 
 # Of the formats that Pillow reads and that image data sets come in.
@@ -35,4 +36,4 @@ def name_in(row: Any) -> str:
     texts = [leaf for _, leaf in tree.leaves(row) if isinstance(leaf, str)]
     files: list[str] = [text for text in texts if isinstance(text, File)]
     names = files or [text for text in texts if shown(text).lower().endswith(SUFFIXES)]
-    return shown(names[0]) if names else ""
+    return shown(names[0]) if names else origin_of(row)

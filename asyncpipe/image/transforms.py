@@ -53,7 +53,8 @@ def decode(
         max_pixels: a larger image is refused before it is decoded.
 
     Raises:
-        ImageError: the image is empty, truncated, damaged, or over `max_pixels`.
+        ImageError: the image is empty, truncated, damaged, or over `max_pixels`. Unless the mode
+            is "raw", also if it has floats or 32-bit integers that do not fit in 8 bits.
         StorageError: the file cannot be read.
     """
     checks.choice("mode", mode, "RGB", "L", "raw")
@@ -61,7 +62,7 @@ def decode(
     try:
         return _decoded(examine(data, checks.integer("max_pixels", max_pixels)), size, mode)
     except ImageError as error:
-        raise named(error, name_in(as_file(data))) from None
+        raise named(error, name_in(as_file(data) or data)) from None
 
 
 def _decoded(image: Encoded, size: Size | None, mode: str) -> NDArray[Any]:
