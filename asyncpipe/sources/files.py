@@ -14,7 +14,7 @@ from asyncpipe.core.locations import digest, identity, is_local, is_web
 from asyncpipe.core.node import Plan
 from asyncpipe.core.threads import off_loop
 from asyncpipe.core.workers import for_each
-from asyncpipe.sources.unfinished import warn_if_unfinished
+from asyncpipe.sources.unfinished import refuse_unfinished
 from asyncpipe.sources.waiting import unless_stopped
 from asyncpipe.storage import local, local_zips, zips
 from asyncpipe.storage.config import DEFAULT, File, Storage, checked_storage
@@ -87,7 +87,7 @@ class ListFiles(Indexed):
         if known and all(map(is_local, known)) and not any(map(_exists, known)):
             local.look_at(known[0])
         if known is None:
-            warn_if_unfinished(files)
+            refuse_unfinished(files)
         return tag_of(files)
 
 

@@ -31,9 +31,6 @@ def refuse_unfinished(files: list[File]) -> None:
                 )
 
 
-warn_if_unfinished = refuse_unfinished
-
-
 def _unfinished_ranks(folder: File) -> list[int]:
     job = _load(File(f"{folder}/_asyncpipe/job", folder.storage))
     records = listing.resolve(listing.parse(f"{folder}/_asyncpipe/*/*.commit", folder.storage))
