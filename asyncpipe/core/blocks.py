@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    Indices = NDArray[np.int64]
-
+Indices = np.ndarray[tuple[Any, ...], np.dtype[np.int64]]
 Block = Any  # A list of elements, or a `Columnar`.
 Path = tuple[Any, ...]  # The keys that lead to a part of an element.
 
@@ -34,6 +30,7 @@ class Columnar:
 
     fields = 1  # How many arrays or lists a batch of it has.
     blocks_thread = False  # Reading it may wait for a disk.
+    awaits_rows = False  # It is only a compact way to wait in a buffer, and has no `put`.
 
     def __len__(self) -> int:
         raise NotImplementedError

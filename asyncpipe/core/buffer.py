@@ -6,7 +6,7 @@ from collections import deque
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any
 
-from asyncpipe.core.chunk import Chunk, Stream, join
+from asyncpipe.core.chunk import Chunk, Stream, join, stays_apart
 from asyncpipe.core.context import Context
 from asyncpipe.core.memory import Hold, weigh_all
 from asyncpipe.core.scope import Signal, is_our_cancel
@@ -91,13 +91,16 @@ class Buffer:
         self.was_full = False
 
     def take(self, *, everything: bool = True) -> Chunk | None:
-        """Once `ready`: all that is here as one chunk, or just the first; None is the end."""
+        """Once `ready`: all that is worth joining, or just the first chunk; None is the end."""
         if not self._chunks:
             if self._error is not None:
                 error, self._error = self._error, None
                 raise error
             return None
-        taken = [self._chunks.popleft() for _ in range(len(self._chunks) if everything else 1)]
+        taken = [self._chunks.popleft()]
+        if everything and not stays_apart(taken[0][0].items):
+            while self._chunks and not stays_apart(self._chunks[0][0].items):
+                taken.append(self._chunks.popleft())
         chunk = join([chunk for chunk, _ in taken])
         self._count -= len(chunk.items)
         self._hold.set(self._hold.size - sum(weight for _, weight in taken))

@@ -24,6 +24,7 @@ After = Callable[[int], State]
 _REFUSED = "this run cannot be resumed exactly: "
 # Of the rows that are made at once, so that they are used while still in the CPU's cache.
 _MOST_ROWS, _MOST_OBJECTS, _MOST_BYTES = 1024, 1 << 14, 1 << 20
+_LARGEST_JOINED = 1 << 18
 
 
 class Ticket(Protocol):
@@ -75,6 +76,11 @@ def in_rows(chunk: Chunk) -> Iterator[Chunk]:
     for start in range(0, count, step):
         items, after, tickets = chunk if step >= count else chunk.cut(start, start + step)
         yield Chunk(items.rows(), after, tickets)
+
+
+def stays_apart(block: Block) -> bool:
+    """Whether joining it to others would cost more, in copying, than one more chunk does."""
+    return type(block) is not list and block.nbytes > _LARGEST_JOINED
 
 
 def join(chunks: Sequence[Chunk]) -> Chunk:

@@ -190,7 +190,8 @@ async def _supervise(
                     context.stop.check()
                 items = chunk.items
                 if type(items) is not list and needs_rows and isinstance(items, Columnar):
-                    chunk = next(pieces := in_rows(chunk))
+                    if not (items.awaits_rows and node.needs.late_rows):
+                        chunk = next(pieces := in_rows(chunk))
                     items = chunk.items
             except StopAsyncIteration:
                 chunk = None

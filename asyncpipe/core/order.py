@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from asyncpipe.core.blocks import Indices as Indices
 from asyncpipe.core.chunk import State
-
-Indices = np.ndarray[tuple[Any, ...], np.dtype[np.int64]]
 
 LONGEST = 1 << 62  # Also the length of an endless order.
 _LARGEST_TABLE = 1 << 16

@@ -59,6 +59,7 @@ class Needs(NamedTuple):
     batch_size: int = 0  # The next stage stacks this many elements at a time.
     columns: bool = False  # It takes any block. Otherwise it is given lists.
     unseen: bool = False  # No rows will be made, so even rows are worth turning into columns.
+    late_rows: bool = False  # It holds elements for long, and takes a block that `awaits_rows`.
     lazy: bool = False  # Elements may stay in their source's arrays until the default collate.
     # Given the context, what makes the arrays of a batch as np.empty does.
     allocator: Callable[[Any], Callable[..., Any]] | None = None

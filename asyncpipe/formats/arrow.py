@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from asyncpipe.core.blocks import Block
 from asyncpipe.elements.columnar import Ragged, Values, pieces
-from asyncpipe.elements.fields import Fields, as_dicts
+from asyncpipe.elements.fields import Fields
 from asyncpipe.formats.arrow_times import to_list
 
-_TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _TIMES = (pa.date32(), pa.timestamp("s"), pa.timestamp("ms"), pa.timestamp("us"))
 _PLAIN = {
     pa.type_for_alias(name).id: name
@@ -27,18 +27,11 @@ _PLAIN = {
     )
 }
 _MOST_OBJECTS = 1 << 15
-_MOST_ROWS = 1024  # More dicts would fall out of the processor's cache before they are used.
 _FIRST_DAY, _LAST_DAY = np.datetime64("0001-01-01"), np.datetime64("9999-12-31")  # Python's.
 
 
 def to_block(batch: Any) -> Block:
     return Fields.table(batch.schema.names, list(map(to_column, batch.columns)))
-
-
-def to_rows(batch: Any) -> list[dict[str, Any]]:
-    """`to_block(batch).rows()`, without the arrays in between."""
-    columns = [c.to_pylist() if c.type in _TEXT else to_column(c).rows() for c in batch.columns]
-    return as_dicts(batch.schema.names, columns)
 
 
 def to_lasting_block(batch: Any, texts: dict[Any, Any], *, is_swollen: bool) -> Block:
@@ -56,7 +49,7 @@ def to_lasting_block(batch: Any, texts: dict[Any, Any], *, is_swollen: bool) -> 
 def _repeats_text(kind: Any, is_swollen: bool) -> bool:
     if hasattr(kind, "value_type"):
         return _repeats_text(kind.value_type, is_swollen or pa.types.is_dictionary(kind))
-    return is_swollen and kind in _TEXT
+    return is_swollen and kind in TEXT
 
 
 def _shared(values: list[Any], texts: dict[Any, Any]) -> list[Any]:
@@ -67,7 +60,7 @@ def to_column(column: Any) -> Block:
     kind = column.type
     if kind.id in _PLAIN and not column.null_count:  # The usual case, of which there may be many.
         return Values(stored(column, _PLAIN[kind.id]))
-    if pa.types.is_dictionary(kind) and kind.value_type in _TEXT:
+    if pa.types.is_dictionary(kind) and kind.value_type in TEXT:
         if column.null_count or len(column.dictionary) > len(column):
             return to_column(column.dictionary_decode())
         return Values(to_column(column.dictionary).array.take(stored_numbers(column.indices)))
@@ -158,20 +151,19 @@ def is_ragged(column: Any) -> bool:
     return (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and not column.null_count
 
 
-def rows_at_once(batch: Any, *, as_rows: bool = False) -> int:
-    objects = sum(_objects_in(column, as_rows) for column in batch.columns)
-    fitting = max(1, _MOST_OBJECTS * len(batch) // max(1, objects))
-    return min(fitting, _MOST_ROWS) if as_rows else fitting
+def rows_at_once(batch: Any) -> int:
+    objects = sum(objects_in(column, as_rows=False) for column in batch.columns)
+    return max(1, _MOST_OBJECTS * len(batch) // max(1, objects))
 
 
-def _objects_in(column: Any, as_rows: bool) -> int:
+def objects_in(column: Any, as_rows: bool) -> int:
     """About how many Python objects it becomes, which is what takes long."""
     kind = column.type
     if ((kind.id in _PLAIN or is_number(kind)) and not column.null_count) or kind in _TIMES:
         return len(column) if as_rows else 0
     if is_ragged(column) or (pa.types.is_fixed_size_list(kind) and not column.null_count):
-        return len(column) + _objects_in(column.flatten(), as_rows)
-    is_quick = kind in _TEXT or is_number(kind) or pa.types.is_dictionary(kind)
+        return len(column) + objects_in(column.flatten(), as_rows)
+    is_quick = kind in TEXT or is_number(kind) or pa.types.is_dictionary(kind)
     return int(len(column) * (1 if is_quick else 8) + column.nbytes // 64)
 
 

@@ -42,7 +42,7 @@ _MAGIC = b"ARROW1"
 _HEAD, _TAIL = 8 << 10, 32 << 10  # These hold most schemas and footers.
 _BLOCK = 2 << 20
 _RUN_BYTES, _RUN_BATCHES = 2 << 20, 1024  # The most that is decoded together.
-_SMALL_BATCH = 128 << 10  # Smaller ones are cheaper to join than to handle one by one.
+_SMALL_BATCH = 512 << 10  # Smaller ones are cheaper to join than to handle one by one.
 _SMALL_DICTIONARIES = 256 << 10
 _HEADERS_AT_ONCE = 64
 _RECORDS_A_BATCH = 4  # A batch is decoded whole, so it may be only so many times a row's limit.
@@ -132,10 +132,10 @@ class _Arrow(Decoder):
         self, file: Fetcher, limits: Limits, group: int, stop: int | None
     ) -> Iterator[Rows | Lost]:
         source = Sequential(file, *self._span(file, group, stop), _BLOCK, file.share)
-        run = _Run(self, limits)
+        run = _Run(self, file, limits)
         try:
             for batch in self._batches(file, source, group, stop):
-                yield from run.add(file, source, batch)
+                yield from run.add(source, batch)
                 group = batch.following
         except DAMAGE as error:
             yield from run.decode()
@@ -146,10 +146,12 @@ class _Arrow(Decoder):
         else:
             yield from run.decode()
 
-    def decode(self, group: Merged, pieces: list[Any], limits: Limits) -> Iterable[Any]:
+    def decode(
+        self, file: Fetcher, group: Merged, pieces: list[Any], limits: Limits
+    ) -> Iterable[Any]:
         """The rows and faults of some whole messages."""
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=self._fields)
-        data = pa.py_buffer(ranges.joined([self._opening, *pieces]))
+        data = pa.py_buffer(ranges.joined(file, [self._opening, *pieces]))
         table = pa.ipc.open_stream(data, options=options).read_all()
         table.validate(full=True)  # pyarrow trusts the offsets in a file.
         outputs: list[Rows | Lost] = []
@@ -165,18 +167,18 @@ class _Arrow(Decoder):
 class _Run:
     """Neighbouring batches that wait to be decoded together."""
 
-    def __init__(self, decoder: _Arrow, limits: Limits) -> None:
-        self._decoder, self._limits = decoder, limits
+    def __init__(self, decoder: _Arrow, file: Fetcher, limits: Limits) -> None:
+        self._decoder, self._file, self._limits = decoder, file, limits
         self._batches: list[tuple[_Batch, list[Any]]] = []
         self._size = 0
         self._dictionaries: dict[int, list[Any]] = {}  # By where each starts.
 
-    def add(self, file: Fetcher, source: Sequential, batch: _Batch) -> Iterator[Rows | Lost]:
+    def add(self, source: Sequential, batch: _Batch) -> Iterator[Rows | Lost]:
         if self._batches and self._batches[0][0].dictionaries is not batch.dictionaries:
             yield from self.decode()
         try:
             if not self._batches:
-                self._load_dictionaries(file, batch.dictionaries)
+                self._load_dictionaries(batch.dictionaries)
             pieces, size = self._load(source, batch.message)
         except _TooLarge as error:
             yield from self.decode()
@@ -190,11 +192,11 @@ class _Run:
         if 2 * self._size > _RUN_BYTES:
             yield from self.decode()
 
-    def _load_dictionaries(self, file: Fetcher, messages: tuple[Message, ...]) -> None:
+    def _load_dictionaries(self, messages: tuple[Message, ...]) -> None:
         known = self._decoder.small_dictionaries | self._dictionaries
         missing = [each for each in messages if each.start not in known]
         self._check(sum(each.stop - each.start for each in missing))
-        pieces = Pieces(file, ranges.merged((each.start, each.stop) for each in missing))
+        pieces = Pieces(self._file, ranges.merged((each.start, each.stop) for each in missing))
         for each in missing:
             known[each.start] = self._inflatable([pieces.read(each.start, each.stop)], each)[0]
         self._dictionaries = {each.start: known[each.start] for each in messages}
@@ -209,7 +211,7 @@ class _Run:
         """A message's bytes and their size once they are inflated, if that is within the limit."""
         if message.compressed is None:
             return pieces, message.stop - message.body
-        whole = pieces[0] if len(pieces) == 1 else memoryview(ranges.joined(pieces))
+        whole = pieces[0] if len(pieces) == 1 else memoryview(ranges.joined(self._file, pieces))
         self._check(size := message.inflated_size(whole[message.body - message.start :]))
         return [whole], size
 
@@ -230,7 +232,8 @@ class _Run:
         starts = accumulate((batch.message.rows for batch, _ in batches[:-1]), initial=0)
         group = Merged([batch.group for batch, _ in batches], list(starts))
         try:
-            return self._decoder.decode(group, list(chain.from_iterable(parts)), self._limits)
+            pieces = list(chain.from_iterable(parts))
+            return self._decoder.decode(self._file, group, pieces, self._limits)
         except DAMAGE as error:
             if len(batches) == 1:
                 return [Lost(first.group, 0, first.message.rows, str(error))]

@@ -15,6 +15,7 @@ from asyncpipe.formats.ranges import Range
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 CONTINUATION = b"\xff\xff\xff\xff"  # Before each message, since Arrow 0.15.
 _LARGEST_HEADER = 64 << 20
+_MOST_FIELDS = 4  # No later field of any table is needed.
 
 
 class _Table:
@@ -23,19 +24,24 @@ class _Table:
     def __init__(self, data: Any, pointer: int = 0) -> None:
         self._data = data
         self.at = pointer + self._number("<I", pointer)
-        self._fields = self.at - self._number("<i", self.at)
+        fields = self.at - self._number("<i", self.at)
+        count = min(_MOST_FIELDS, max(0, self._number("<H", fields) // 2 - 2))
+        self._offsets = self._numbers(f"<{count}H", fields + 4)
+
+    def _numbers(self, form: str, at: int) -> tuple[int, ...]:
+        try:
+            if at >= 0:
+                return struct.unpack_from(form, self._data, at)
+        except struct.error:
+            pass
+        raise FormatError("the description of the data is damaged")
 
     def _number(self, form: str, at: int) -> int:
-        if not 0 <= at <= len(self._data) - struct.calcsize(form):
-            raise FormatError("the description of the data is damaged")
-        number: int = struct.unpack_from(form, self._data, at)[0]
-        return number
+        return self._numbers(form, at)[0]
 
     def _place(self, field: int) -> int:
         """0 if the field is left out."""
-        entry = 4 + 2 * field
-        is_listed = entry < self._number("<H", self._fields)
-        offset = self._number("<H", self._fields + entry) if is_listed else 0
+        offset = self._offsets[field] if field < len(self._offsets) else 0
         return offset and self.at + offset
 
     def has(self, field: int) -> bool:

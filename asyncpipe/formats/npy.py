@@ -83,7 +83,8 @@ class Arrays(Decoder):
             except DAMAGE as error:
                 yield Lost(group, rows.start - group, end - rows.start, problem_of(error))
                 return
-            data = views[0] if len(views) == 1 and not self._writable else ranges.joined(views)
+            is_usable = len(views) == 1 and not (self._writable and views[0].readonly)
+            data = views[0] if is_usable else ranges.joined(file, views)
             del pieces, views
             yield Rows(group, rows.start - group, self._as_array(data, len(rows)))
 

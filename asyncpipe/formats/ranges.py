@@ -3,7 +3,6 @@
 import io
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -18,18 +17,27 @@ _PARTS_AHEAD = 4
 _BLOCKS_AHEAD = 8
 
 
+class Pending(Protocol):
+    def result(self) -> Any:
+        """Waits for the bytes, or a writable view of them that nobody else has."""
+
+
 class Fetcher(Protocol):
     """One open file."""
 
     size: int
     share: int  # About how many of its bytes may be in memory at a time.
+    is_cached: bool  # A read costs only the copy, and is made only once its result is wanted.
 
-    def request(self, start: int, stop: int) -> Future[bytes]:
-        """Starts to read. The bytes count against the memory limit while the future lives."""
+    def request(self, start: int, stop: int) -> Pending:
+        """Starts to read. The bytes count against the memory limit while what this gives lives."""
+
+    def empty(self, size: int) -> Any:
+        """An array of so many bytes, in memory that is used again."""
 
 
 def read(file: Fetcher, start: int, stop: int) -> bytes:
-    return file.request(start, stop).result()
+    return bytes(file.request(start, stop).result())
 
 
 def merged(ranges: Iterable[Range]) -> list[Range]:
@@ -46,9 +54,10 @@ def size_of(ranges: Iterable[Range]) -> int:
     return sum(stop - start for start, stop in ranges)
 
 
-def joined(pieces: list[Any]) -> Any:
+def joined(file: Fetcher, pieces: list[Any]) -> Any:
     """A writable array of their bytes. Unlike `bytes.join`, this frees the GIL while it copies."""
-    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces or [b""]])
+    arrays = [np.frombuffer(piece, np.uint8) for piece in pieces or [b""]]
+    return np.concatenate(arrays, out=file.empty(sum(map(len, arrays))))
 
 
 def _beyond(offset: int) -> FormatError:
@@ -94,17 +103,19 @@ class Sequential:
         self._file, self._start, self._block = file, start, block
         self._stop = min(stop, file.size)
         self._most_ahead = max(1, min(_BLOCKS_AHEAD, share // block - 2))
-        self._futures: dict[int, Future[bytes]] = {}
+        self._futures: dict[int, Pending] = {}
         self._latest, self._ahead = 0, 0
 
     def read(self, start: int, stop: int) -> Any:
         views = self.views(start, stop)
-        return views[0] if len(views) == 1 else memoryview(joined(views))
+        return views[0] if len(views) == 1 else memoryview(joined(self._file, views))
 
     def views(self, start: int, stop: int) -> list[memoryview]:
         """The range in the pieces that it came in."""
         if not self._start <= start <= stop <= self._stop:
             raise _beyond(start)
+        if self._file.is_cached and stop - start > self._block:  # Blocks would have to be joined.
+            return [Pieces(self._file, [(start, stop)]).read(start, stop)]
         views = []
         while start < stop:
             number, offset = divmod(start - self._start, self._block)
@@ -115,7 +126,7 @@ class Sequential:
             start += len(views[-1])
         return views
 
-    def _reach(self, number: int, last_needed: int) -> bytes:
+    def _reach(self, number: int, last_needed: int) -> Any:
         if number != self._latest or not self._futures:
             in_order = 0 < number - self._latest <= 1 + self._ahead
             self._ahead = min(self._most_ahead, 2 * self._ahead + 1) if in_order else 0

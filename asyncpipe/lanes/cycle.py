@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncpipe.core import blocks
 from asyncpipe.core.blocks import Block
-from asyncpipe.core.chunk import After, Chunk, State, Stream, join
+from asyncpipe.core.chunk import After, Chunk, State, Stream, join, stays_apart
 from asyncpipe.core.context import Context, Input
 from asyncpipe.core.history import Finished, without_note
 from asyncpipe.core.node import Node
@@ -50,6 +50,8 @@ async def interleave(
             while count < _ENOUGH_FOR_A_CHUNK and (chunk := step()) is not None:
                 chunks.append(chunk)
                 count += len(chunk.items)
+                if stays_apart(chunk.items):
+                    break
         except BaseException as caught:
             error = caught
         if chunks:

@@ -9,6 +9,7 @@ from asyncpipe.core.faults import OnError
 from asyncpipe.formats import arrow
 from asyncpipe.formats.arrow_columns import DAMAGE
 from asyncpipe.formats.arrow_ipc import open_arrow
+from asyncpipe.formats.arrow_rows import late_rows_at_once, to_late_rows
 from asyncpipe.sources.partitioned import FileSet
 from asyncpipe.sources.tables import Opener, ReadTable
 from asyncpipe.storage.config import File
@@ -28,13 +29,13 @@ class ReadRecordBatches(ReadTable):
         self._files = files
 
     def to_block(self, data: Any) -> Block:
-        return arrow.to_block(data) if self.needs.columns else arrow.to_rows(data)
+        return arrow.to_block(data) if self.needs.columns else to_late_rows(data)
 
     def to_lasting_block(self, data: Any, texts: dict[Any, Any], *, is_swollen: bool) -> Block:
         return arrow.to_lasting_block(data, texts, is_swollen=is_swollen)
 
     def rows_at_once(self, data: Any) -> int:
-        return arrow.rows_at_once(data, as_rows=not self.needs.columns)
+        return arrow.rows_at_once(data) if self.needs.columns else late_rows_at_once(data)
 
 
 class ReadArrow(ReadRecordBatches):

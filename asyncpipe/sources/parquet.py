@@ -73,7 +73,7 @@ class ReadParquet(ReadRecordBatches):
         for number, name in enumerate(files):
             try:
                 file = await open_random(context, name)
-                with closing(Fetching(context, file, 0)) as fetcher:
+                with closing(Fetching(context, name, file, 0)) as fetcher:
                     counts = await off_loop(row_counts, fetcher)
                 await file.aclose()
             except self.damage:  # Its own reader reports that.

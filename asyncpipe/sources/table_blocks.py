@@ -45,7 +45,7 @@ class TableBlocks(FileBlocks):
                 opener = await node.opener(context)
                 file = await open_random(context, node.file, version=version)
                 try:
-                    with closing(Fetching(context, file, _SHARE)) as fetcher:
+                    with closing(Fetching(context, node.file, file, _SHARE)) as fetcher:
                         self._opened = file, await off_loop(opener, fetcher)
                 except StorageError:
                     raise
@@ -57,7 +57,7 @@ class TableBlocks(FileBlocks):
         file, decoder = await self._open(None)
         if isinstance(decoder, str):
             return Layout.of(file.version, [], f"{self._node.opening}: {decoder}")
-        with closing(Fetching(self._context, file, _SHARE)) as fetcher:
+        with closing(Fetching(self._context, self._node.file, file, _SHARE)) as fetcher:
             return await off_loop(self._lay_out, file.version, decoder, fetcher)
 
     def _lay_out(self, version: str, decoder: Decoder, fetcher: Fetcher) -> Layout:
@@ -87,7 +87,7 @@ class TableBlocks(FileBlocks):
             for entry in entries:
                 yield [Damage(entry.records, decoder, self._node.opening)]
             return
-        with closing(Fetching(self._context, file, _SHARE)) as fetcher:
+        with closing(Fetching(self._context, self._node.file, file, _SHARE)) as fetcher:
             blocks = self._blocks(decoder, fetcher, entries)
             for _ in entries:
                 yield await off_loop(next, blocks)

@@ -76,7 +76,8 @@ class ReadTable(FileNode):
         except self.damage as error:
             await self.skip(context, skipped, problem_of(error), self.opening)
             return
-        with closing(Fetching(context, file, max(_SMALLEST_SHARE, min(_SHARE, share)))) as fetcher:
+        share = max(_SMALLEST_SHARE, min(_SHARE, share))
+        with closing(Fetching(context, self.file, file, share)) as fetcher:
             decoding = _Decoding(self, opener, fetcher)
             outputs = ahead_on_thread(decoding.outputs(limits, group, given), _PIECES_AHEAD)
             async with aclosing(outputs):
