@@ -65,6 +65,15 @@ class Columnar:
     def concat(self, others: Sequence[Self]) -> Self:
         raise NotImplementedError
 
+    @property
+    def arrays(self) -> list[Any] | None:
+        """If they are all that it holds: arrays whose first axis runs over its elements."""
+        return None
+
+    def blank(self, count: int) -> Self:
+        """For a block with `arrays`: one of its form whose elements are still to be written."""
+        raise NotImplementedError
+
     def stack(self, how: Stacking, path: Path) -> Any:
         """What the collate makes of `rows()`, in memory of its own."""
         return how.of_rows(self.rows(), path)
@@ -128,8 +137,20 @@ def stack(block: Block, how: Stacking, path: Path = ()) -> Any:
 
 def merge(blocks: Sequence[Block], owners: Indices) -> Block:
     """All their elements, each block's in order, with `blocks[owners[i]]` giving the i-th."""
-    places = np.empty(len(owners), np.int64)
     # A stable sort of small integers is a radix sort.
     small = owners.astype(np.min_scalar_type(len(blocks)))
-    places[np.argsort(small, kind="stable")] = np.arange(len(owners))
-    return take(concat([block for block in blocks if len(block)]), places)
+    return _spread([block for block in blocks if len(block)], np.argsort(small, kind="stable"))
+
+
+def in_places(parts: list[tuple[Block, Indices]]) -> Block:
+    """One block, from several that each come with the ascending places of their elements."""
+    if len(parts) == 1:
+        return parts[0][0]
+    return _spread([items for items, _ in parts], np.concatenate([places for _, places in parts]))
+
+
+def _spread(blocks: Sequence[Block], places: Indices) -> Block:
+    """Their elements, the i-th of all at `places[i]`."""
+    sources = np.empty(len(places), np.int64)
+    sources[places] = np.arange(len(places))
+    return take(concat(blocks), sources)

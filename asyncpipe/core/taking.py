@@ -181,7 +181,7 @@ class Router:
             if count := int(places.searchsorted(usable)):
                 part.drop(count)
                 used.append((items[:count], places[:count]))
-        return in_places(used)
+        return blocks.in_places(used)
 
     async def expect(self, positions: Indices) -> Releases:
         owners, inner = self._route(positions)
@@ -189,13 +189,3 @@ class Router:
         for owner, places in grouped(owners):
             releases += await (await self._part(owner)).expect(inner[places])
         return releases
-
-
-def in_places(parts: list[tuple[Block, Indices]]) -> Block:
-    """One block, from several that each come with the ascending places of their elements."""
-    joined = blocks.concat([items for items, _ in parts])
-    if len(parts) == 1:
-        return joined
-    sources = np.empty(len(joined), np.int64)
-    sources[np.concatenate([places for _, places in parts])] = np.arange(len(joined))
-    return blocks.take(joined, sources)

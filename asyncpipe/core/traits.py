@@ -59,6 +59,7 @@ class Needs(NamedTuple):
     batch_size: int = 0  # The next stage stacks this many elements at a time.
     columns: bool = False  # It takes any block. Otherwise it is given lists.
     unseen: bool = False  # No rows will be made, so even rows are worth turning into columns.
+    scattered: bool = False  # The elements of a block will be moved one by one, as in a shuffle.
     late_rows: bool = False  # It holds elements for long, and takes a block that `awaits_rows`.
     lazy: bool = False  # Elements may stay in their source's arrays until the default collate.
     # Given the context, what makes the arrays of a batch as np.empty does.
@@ -75,7 +76,8 @@ class Needs(NamedTuple):
 
     def merged(self) -> Needs:
         """The same, if it puts the elements of several sources in one stream."""
-        return self.passed_on()._replace(columns=self.columns, unseen=self.unseen)
+        needs = self.passed_on()
+        return needs._replace(columns=self.columns, unseen=self.unseen, scattered=self.scattered)
 
 
 CONSUMER_NEEDS = Needs(held=False, last=True)

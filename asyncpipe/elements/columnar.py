@@ -60,6 +60,13 @@ class _OneArray(Columnar):
         arrays = [self.array, *(other.array for other in others)]
         return self._like(np.concatenate(arrays, dtype=self.array.dtype))
 
+    @property
+    def arrays(self) -> list[Any]:
+        return [self.array]
+
+    def blank(self, count: int) -> Self:
+        return self._like(np.empty((count, *self.array.shape[1:]), self.array.dtype))
+
 
 class Values(_OneArray):
     """The elements are `array.tolist()`. Integers must fit in int64, and no axis may be empty."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -54,28 +54,26 @@ class Fields(Columnar):
         return cls(_Layout(rebuild(record, [None] * len(keys)), keys), columns)
 
     @classmethod
-    def table(cls, names: Sequence[str], columns: list[Block], *, lasting: bool = False) -> Fields:
-        """Dicts with these keys.
+    def table(cls, names: Sequence[str], columns: list[Block]) -> Fields:
+        """Dicts with these keys."""
+        groups = matrix_groups(map(_number_type, columns))
+        matrices = [np.array([columns[place].array for place in group]).T for group in groups]
+        return cls.of_matrices(names, groups, matrices, columns.__getitem__)
 
-        If `lasting`, all columns are copied, and the numbers of a row are put side by side, where
-        a shuffle finds them fastest.
-        """
-        by_type: dict[Any, list[int]] = {}
-        for place, column in enumerate(columns):
-            array = column.array if type(column) is Values else None
-            if array is not None and array.ndim == 1 and array.dtype.kind in WIDE:
-                by_type.setdefault(array.dtype, []).append(place)
-        groups = [group for group in by_type.values() if len(group) >= _FEWEST_IN_A_MATRIX]
-        arrays = [[columns[place].array for place in group] for group in groups]
-        parts: list[Block] = [_Matrix(np.stack(a, 1) if lasting else np.array(a).T) for a in arrays]
+    @classmethod
+    def of_matrices(
+        cls,
+        names: Sequence[str],
+        groups: list[list[int]],
+        matrices: list[Any],
+        column_at: Callable[[int], Block],
+    ) -> Fields:
+        """A table with a matrix for each of its `matrix_groups`, and blocks for other columns."""
         grouped = [place for group in groups for place in group]
-        others = sorted(set(range(len(columns))).difference(grouped))
+        others = sorted(set(range(len(names))).difference(grouped))
         order = tuple(np.argsort(grouped + others).tolist()) if groups else None
         layout = _Layout(dict.fromkeys(names), tuple(names), order)
-        rest = [columns[place] for place in others]
-        if lasting:
-            rest = [blocks.take(column, np.arange(len(column))) for column in rest]
-        return cls(layout, parts + rest)
+        return cls(layout, [*map(_Matrix, matrices), *map(column_at, others)])
 
     def __len__(self) -> int:
         return len(self._parts[0])
@@ -114,6 +112,14 @@ class Fields(Columnar):
     def concat(self, others: Sequence[Self]) -> Self:
         parts = zip(self._parts, *(other._parts for other in others), strict=True)
         return type(self)(self._layout, list(map(blocks.concat, parts)))
+
+    @property
+    def arrays(self) -> list[Any] | None:
+        found = [getattr(part, "arrays", None) for part in self._parts]
+        return None if None in found else [array for arrays in found for array in arrays or ()]
+
+    def blank(self, count: int) -> Self:
+        return type(self)(self._layout, [part.blank(count) for part in self._parts])
 
     def rows(self) -> list[Any]:
         columns: list[list[Any]] = []
@@ -157,6 +163,20 @@ class Fields(Columnar):
         for part in self._parts:
             columns += map(Values, part.array.T) if type(part) is _Matrix else [part]
         return self._layout.arranged(columns)
+
+
+def matrix_groups(number_types: Iterable[Hashable]) -> list[list[int]]:
+    """The places of the columns that share a matrix. The type of one without numbers is None."""
+    by_type: dict[Hashable, list[int]] = {}
+    for place, kind in enumerate(number_types):
+        if kind is not None:
+            by_type.setdefault(kind, []).append(place)
+    return [group for group in by_type.values() if len(group) >= _FEWEST_IN_A_MATRIX]
+
+
+def _number_type(column: Block) -> Hashable:
+    is_flat = type(column) is Values and column.array.ndim == 1
+    return column.array.dtype if is_flat and column.array.dtype.kind in WIDE else None
 
 
 def as_tuples(columns: list[Block]) -> Block:

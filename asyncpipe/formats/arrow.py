@@ -1,5 +1,6 @@
 """Arrow arrays as blocks, whose rows are what `to_pylist()` gives."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import pyarrow as pa
 
 from asyncpipe.core.blocks import Block
 from asyncpipe.elements.columnar import Ragged, Values, pieces
-from asyncpipe.elements.fields import Fields
+from asyncpipe.elements.fields import Fields, matrix_groups
 from asyncpipe.formats.arrow_times import to_list
 
 TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
@@ -30,8 +31,9 @@ _MOST_OBJECTS = 1 << 15
 _FIRST_DAY, _LAST_DAY = np.datetime64("0001-01-01"), np.datetime64("9999-12-31")  # Python's.
 
 
-def to_block(batch: Any) -> Block:
-    return Fields.table(batch.schema.names, list(map(to_column, batch.columns)))
+def to_block(batch: Any, *, by_rows: bool) -> Block:
+    """With `by_rows`, the numbers of a row lie side by side, where a shuffle finds them fastest."""
+    return _to_table(batch, to_column, by_rows)
 
 
 def to_lasting_block(batch: Any, texts: dict[Any, Any], *, is_swollen: bool) -> Block:
@@ -39,11 +41,22 @@ def to_lasting_block(batch: Any, texts: dict[Any, Any], *, is_swollen: bool) -> 
 
     Equal texts become the one object in `texts`: those from a dictionary, and all if `is_swollen`.
     """
-    columns = list(map(to_column, batch.columns))
-    for place, kind in enumerate(batch.schema.types):
-        if kind.id not in _PLAIN and _repeats_text(kind, is_swollen):
-            columns[place] = Values.of_objects(_shared(columns[place].rows(), texts))
-    return Fields.table(batch.schema.names, columns, lasting=True)
+
+    def copied(column: Any) -> Block:
+        block = to_column(column)
+        if _repeats_text(column.type, is_swollen):
+            return Values.of_objects(_shared(block.rows(), texts))
+        return block.take(np.arange(len(block)))
+
+    return _to_table(batch, copied, by_rows=True)
+
+
+def _to_table(batch: Any, convert: Callable[[Any], Block], by_rows: bool) -> Block:
+    """pyarrow copies all the columns of a matrix in one call, and frees the GIL only once."""
+    columns = batch.columns
+    groups = matrix_groups(None if c.null_count else _PLAIN.get(c.type.id) for c in columns)
+    matrices = [batch.select(group).to_tensor(row_major=by_rows).to_numpy() for group in groups]
+    return Fields.of_matrices(batch.schema.names, groups, matrices, lambda n: convert(columns[n]))
 
 
 def _repeats_text(kind: Any, is_swollen: bool) -> bool:
@@ -151,9 +164,10 @@ def is_ragged(column: Any) -> bool:
     return (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and not column.null_count
 
 
-def rows_at_once(batch: Any) -> int:
-    objects = sum(objects_in(column, as_rows=False) for column in batch.columns)
-    return max(1, _MOST_OBJECTS * len(batch) // max(1, objects))
+def rows_at_once(rows: int, columns: list[Any]) -> int:
+    """How many of their `rows` can be made blocks without holding up the loop."""
+    objects = sum(objects_in(column, as_rows=False) for column in columns)
+    return max(1, _MOST_OBJECTS * rows // max(1, objects))
 
 
 def objects_in(column: Any, as_rows: bool) -> int:

@@ -53,9 +53,8 @@ class Columns:
         """Of a batch that has been validated. Unless `as_stored`, its types are not the file's."""
         size = rows.data.get_total_buffer_size()
         is_plain = as_stored and not self._can_swell
-        is_small = (
-            is_plain and 0 < size <= min(limits.row // POINTER, 2 * limits.piece) and rows.size
-        )
+        is_a_piece = limits.rows or size <= 2 * limits.piece  # Who counts rows cuts them too.
+        is_small = is_plain and 0 < size <= limits.row // POINTER and is_a_piece and rows.size
         for piece in [rows] if is_small else in_pieces(rows, limits, unit):
             yield piece._replace(data=self._of(piece.data)) if isinstance(piece, Rows) else piece
 

@@ -23,9 +23,10 @@ from asyncpipe.formats.arrow_messages import (
     message_at,
     parse_footer,
 )
+from asyncpipe.formats.arrow_sizes import fixed_size
 from asyncpipe.formats.base import MAX_RECORD_SIZE
 from asyncpipe.formats.partitions import Partition
-from asyncpipe.formats.ranges import Fetcher, Pieces, Sequential
+from asyncpipe.formats.ranges import Fetcher, InTurn, Pieces, Sequential
 from asyncpipe.formats.tables import (
     TEXT_OVERHEAD,
     Decoder,
@@ -91,7 +92,10 @@ class _Arrow(Decoder):
         # With none, pyarrow would read them all.
         self._fields = sorted(map(schema.names.index, self._columns.stored)) or [0]
         self.width = len(self._fields)
-        self._objects = sum(not pa.types.is_primitive(schema.types[n]) for n in self._fields)
+        types = schema.types
+        plain = [types[n] for n in self._fields if pa.types.is_primitive(types[n])]
+        self._objects = self.width - len(plain)
+        self._plain_bytes = sum(map(fixed_size, plain))
 
     def _batches(self, file: Fetcher, source: Sequential, group: int, stop: int | None) -> Any:
         """An iterator of each `_Batch` from `group` on."""
@@ -110,7 +114,9 @@ class _Arrow(Decoder):
         try:
             for group, following, message, _ in self._headers(file):
                 weight = message.stop - message.body
-                if message.compressed is not None:  # A guess, since only its body would tell.
+                if not self._objects:
+                    weight = self._plain_bytes * message.rows
+                elif message.compressed is not None:  # A guess, since only its body would tell.
                     weight = max(3 * weight, 8 * message.values)
                 weight += TEXT_OVERHEAD * self._objects * message.rows
                 first, _, rows, before = run or (group, 0, 0, 0)
@@ -151,12 +157,15 @@ class _Arrow(Decoder):
     ) -> Iterable[Any]:
         """The rows and faults of some whole messages."""
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=self._fields)
-        data = pa.py_buffer(ranges.joined(file, [self._opening, *pieces]))
-        table = pa.ipc.open_stream(data, options=options).read_all()
+        pieces = [self._opening, *pieces]
+        is_small = sum(map(len, pieces)) < _SMALL_BATCH * len(group.groups)
+        # To join many small pieces costs less than a call from pyarrow for each part of each.
+        source = pa.py_buffer(ranges.joined(file, pieces)) if is_small else InTurn(file, pieces)
+        table = pa.ipc.open_stream(source, options=options).read_all()
         table.validate(full=True)  # pyarrow trusts the offsets in a file.
         outputs: list[Rows | Lost] = []
         start = 0
-        if data.size < _SMALL_BATCH * len(group.groups):
+        if is_small:
             table = table.combine_chunks()
         for batch in table.to_batches():
             outputs += self._columns.pieces(Rows(group, start, batch), limits)

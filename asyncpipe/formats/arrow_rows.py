@@ -21,8 +21,7 @@ def to_late_rows(batch: Any) -> Block:
 
 
 def late_rows_at_once(batch: Any) -> int:
-    early = [place for place, column in enumerate(batch.columns) if not _waits(column)]
-    return arrow.rows_at_once(batch.select(early))
+    return arrow.rows_at_once(len(batch), [c for c in batch.columns if not _waits(c)])
 
 
 def _waits(column: Any) -> bool:

@@ -58,13 +58,18 @@ def _cuts(sizes: Sizes, limits: Limits, unit: int) -> list[int]:
     return [0, *starts[1:][is_cut].tolist(), len(sizes)]
 
 
+def fixed_size(kind: Any) -> int:
+    """Of a value whose type has a `bit_width`."""
+    return POINTER if pa.types.is_null(kind) else max(1, int(kind.bit_width) // 8)
+
+
 def row_sizes(column: Any) -> Sizes:
     """The column must have been validated."""
     kind, types = column.type, pa.types
     if not len(column) or types.is_null(kind):
         return POINTER
     if types.is_primitive(kind) or types.is_fixed_size_binary(kind):
-        return max(1, kind.bit_width // 8)
+        return fixed_size(kind)
     if kind.id in _SHORT_OFFSETS or kind.id in _LONG_OFFSETS:
         offsets = stored(column, "i4" if kind.id in _SHORT_OFFSETS else "i8", extra=1)
         return np.diff(offsets).astype(np.int64)

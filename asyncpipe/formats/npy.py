@@ -44,6 +44,11 @@ class Arrays(Decoder):
         if length is not None and not shape:
             (count, self.left_over), shape = divmod(count, length), [length]
             header = header._replace(by_columns=False)
+            if self.left_over and not count:  # To leave that out would lose the whole file.
+                raise FormatError(
+                    f"its {self.left_over:,} values fill no row of length={length}. Join short "
+                    "files into longer ones, or give on_error='skip' to leave them out"
+                )
         elif length is not None and shape != [length]:
             raise FormatError(
                 f"length={length} cuts an array of one axis into rows, but this one has the shape "

@@ -164,3 +164,23 @@ class AsFile(io.RawIOBase):
         data = self.read_range(self._at, self._at + size)
         self._at += size
         return data
+
+
+class InTurn(io.RawIOBase):
+    """Pieces as one file. A read that lies within one of them copies nothing."""
+
+    def __init__(self, file: Fetcher, pieces: list[Any]) -> None:
+        self._file, self._pieces = file, deque(memoryview(piece) for piece in pieces)
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1, /) -> Any:
+        views = []
+        while size and self._pieces:
+            piece = self._pieces.popleft()
+            views.append(piece[:size])
+            if size < len(piece):
+                self._pieces.appendleft(piece[size:])
+            size -= len(views[-1])
+        return views[0] if len(views) == 1 else joined(self._file, views).data

@@ -12,22 +12,24 @@ from asyncpipe.core.blocks import Block, Columnar
 from asyncpipe.core.context import Context
 from asyncpipe.core.order import Blocks, Indices, Intervals, grouped
 from asyncpipe.core.scope import Signal, is_our_cancel
-from asyncpipe.core.taking import Releases, in_places
+from asyncpipe.core.taking import Releases
 from asyncpipe.core.threads import off_loop
+from asyncpipe.index.arena import Arena
 from asyncpipe.index.layout import Damage, Parts
 
 _GATHERED_ON_LOOP = 4096
+_COPIED_ON_LOOP = 1 << 19  # Bytes.
 _FEWEST_AFTER_DAMAGE = 64
 
 
 class _Entry:
     def __init__(self, number: int, weight: int) -> None:
         self.number, self.weight = number, weight
-        self.uses = 0  # That are expected, and have not been taken.
         self.is_queued = self.is_started = self.is_read = False
         self.is_needed = False  # So it is part of the window, and no longer read-ahead.
         self.items: Block = []
         self.form: object = None
+        self.room: slice | None = None  # Where `items` lie in the arena, if they do.
         self.error: BaseException | None = None
         self.damages: list[Damage | None] = []  # None once it is reported.
         # With damage, for each record: its place in `items`, or ~n for damage number n.
@@ -62,6 +64,14 @@ class Window:
         self._context, self._layout, self._read, self._report = context, layout, read, report
         self._block_of = Intervals(layout.edges)
         self._entries: dict[int, _Entry] = {}
+        # These have a value for each block, so that a shuffle runs no Python for each.
+        count = len(layout.weights)
+        self._has_entry = np.zeros(count, bool)
+        self._uses = np.zeros(count, np.int64)  # That are expected, and have not been taken.
+        self._is_at_hand = np.zeros(count, bool)  # It is needed, and lies in the arena.
+        self._shifts = np.zeros(count, np.int64)  # From its indices to their places there.
+        self._arena: Arena | None = None
+        self._is_shuffled = False
         self._queue: deque[_Entry] = deque()  # In the order of their first use.
         self._unstarted: dict[int, list[int]] = {}  # The expected blocks of each unit, in order.
         self._reading, self._most_reading = 0, reads_at_once
@@ -69,12 +79,17 @@ class Window:
         self._arrived = Signal()
         self._most: int | None = None  # How many to try at once, while damage keeps coming up.
         context.on_stop(self._arrived.wake)
-        context.scope.defer(self._entries.clear)
+        context.scope.defer(self._close)
 
-    def _grouped(self, indices: Indices) -> list[tuple[_Entry, Indices]]:
+    def _close(self) -> None:
+        self._entries.clear()
+        self._arena = None
+
+    def _grouped(self, numbers: Indices) -> list[tuple[_Entry, Indices]]:
         found = []
-        for number, places in grouped(self._block_of(indices)):
+        for number, places in grouped(numbers) if len(numbers) else ():
             if number not in self._entries:
+                self._has_entry[number] = True
                 self._entries[number] = _Entry(number, int(self._layout.weights[number]))
                 insort(self._unstarted.setdefault(self._unit(number), []), number)
             found.append((self._entries[number], places))
@@ -84,10 +99,11 @@ class Window:
         return int(self._layout.units[number])
 
     async def expect(self, indices: Indices) -> Releases:
-        found = self._grouped(indices)
-        for entry, places in found:
-            entry.uses += len(places)
-        return [partial(self._release, [entry for entry, _ in found if not entry.is_queued])]
+        numbers = self._block_of(indices)
+        np.add.at(self._uses, numbers, 1)
+        self._is_shuffled = self._is_shuffled or bool((numbers[1:] < numbers[:-1]).any())
+        new = self._grouped(numbers[~self._has_entry.take(numbers)])
+        return [partial(self._release, [entry for entry, _ in new])]
 
     def _release(self, entries: list[_Entry]) -> None:
         for entry in entries:
@@ -119,7 +135,9 @@ class Window:
 
     async def _fill(self, entry: _Entry) -> None:
         try:
-            entry.fill(await self._read(entry.number))
+            parts = await self._read(entry.number)
+            if not await self._move_to_arena(entry, parts):
+                entry.fill(parts)
         except BaseException as error:
             if is_our_cancel(error):
                 raise
@@ -128,6 +146,25 @@ class Window:
         self._reading -= 1
         self._arrived.wake()
         self._start_more()
+
+    async def _move_to_arena(self, entry: _Entry, parts: Parts) -> bool:
+        """Unless it has damage or another form than the rest, or finds no room."""
+        if not (self._is_shuffled and parts and all(getattr(p, "arrays", None) for p in parts)):
+            return False
+        if self._arena is None:
+            numbers, edges = np.array(list(self._entries)), self._layout.edges
+            expected = int((edges[numbers + 1] - edges[numbers]).sum())
+            self._arena = Arena(parts[0], expected)  # type: ignore[arg-type]
+        arena = self._arena
+        is_alike = all(blocks.form_of(part) == arena.form for part in parts)
+        if not is_alike or (room := arena.reserve(sum(map(len, parts)))) is None:
+            return False
+        if entry.weight > _COPIED_ON_LOOP:
+            await off_loop(arena.write, room, parts)
+        else:
+            arena.write(room, parts)
+        entry.items, entry.form, entry.room = arena.items[room], arena.form, room
+        return True
 
     async def _wait_for(self, entries: list[_Entry]) -> None:
         for entry in reversed(entries):
@@ -142,13 +179,31 @@ class Window:
             while not entry.is_read:
                 self._context.stop.check()
                 await self._arrived.wait()
+            if entry.room is not None:
+                self._is_at_hand[entry.number] = True
+                self._shifts[entry.number] = entry.room.start - self._layout.edges[entry.number]
 
     async def take(self, indices: Indices) -> Block:
         indices = indices[: self._most]
-        found = self._grouped(indices)
-        await self._wait_for([entry for entry, _ in found])
+        numbers = self._block_of(indices)
+        missing = self._grouped(numbers[~self._is_at_hand.take(numbers)])
+        await self._wait_for([entry for entry, _ in missing])
+        if all(entry.room for entry, _ in missing):
+            assert self._arena is not None
+            gather = partial(self._arena.items.take, indices + self._shifts.take(numbers))
+            items = await off_loop(gather) if len(indices) > _GATHERED_ON_LOOP else gather()
+        else:
+            items = await self._take_by_block(indices, numbers)
+        if len(items):
+            self._context.meter.failures_in_a_row = 0
+        if len(items) == self._most:
+            self._most *= 2
+        self._use(numbers[: len(items) or 1])  # Only now, since their room may be used again.
+        return items
+
+    async def _take_by_block(self, indices: Indices, numbers: Indices) -> Block:
         usable, parts = len(indices), []
-        for entry, places in found:
+        for entry, places in self._grouped(numbers):
             slots = indices[places] - self._layout.edges[entry.number]
             if entry.error is not None:
                 usable = min(usable, int(places[0]))
@@ -162,11 +217,6 @@ class Window:
                 await self._skip(parts[0][0], int(parts[0][1][0]))
                 return []
             parts = cut
-        elif self._most is not None and usable == self._most:
-            self._most *= 2
-        for entry, slots, _ in parts:
-            self._use(entry, len(slots))
-        self._context.meter.failures_in_a_row = 0
         if usable > _GATHERED_ON_LOOP and isinstance(parts[0][0].items, Columnar):
             return await off_loop(_gathered, parts)
         return _gathered(parts)
@@ -177,18 +227,25 @@ class Window:
         if damage := entry.damages[~slot]:
             await self._report(entry.number, damage)
             entry.damages[~slot] = None
-        self._use(entry, 1)
 
-    def _use(self, entry: _Entry, count: int) -> None:
-        entry.uses -= count
-        if entry.uses <= 0:
-            del self._entries[entry.number]
+    def _use(self, numbers: Indices) -> None:
+        np.subtract.at(self._uses, numbers, 1)
+        for number in np.unique(numbers[self._uses.take(numbers) <= 0]).tolist():
+            entry = self._entries.pop(number)
+            self._uses[number] = self._has_entry[number] = self._is_at_hand[number] = 0
+            if entry.room is not None and self._arena is not None:
+                entry.items = []
+                self._arena.release(entry.room)
+                if self._arena.is_empty:
+                    self._arena = None
 
 
 def _gathered(parts: list[tuple[_Entry, Indices, Indices]]) -> Block:
     first = parts[0][0]
     if len(parts) == 1 or any(entry.form != first.form for entry, _, _ in parts):
-        return in_places([(blocks.take(entry.items, slots), at) for entry, slots, at in parts])
+        return blocks.in_places(
+            [(blocks.take(entry.items, slots), at) for entry, slots, at in parts]
+        )
     # Each few elements go straight to their places, while they are still in the processor's cache.
     gathered = blocks.take(first.items, np.zeros(sum(len(at) for _, _, at in parts), np.int64))
     for entry, slots, places in parts:

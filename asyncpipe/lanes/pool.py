@@ -100,7 +100,10 @@ class LanePool:
         self._elements: dict[int, Any] = {}  # By position, for the span that is being opened.
         self._context = opening.lanes_context(context, node)
         self.finished = finished
-        self._needs = Needs(columns=node.needs.columns, unseen=node.needs.unseen, late_rows=True)
+        needs = node.needs
+        self._needs = Needs(
+            columns=needs.columns, unseen=needs.unseen, scattered=needs.scattered, late_rows=True
+        )
         self._saved = {slot[0]: (index, slot[1]) for index, slot in enumerate(slots) if slot}
         self._slots: list[OpenLane | None] = [None] * len(slots)
         self._is_restored = replay.newest == replay.oldest

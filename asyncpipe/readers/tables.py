@@ -135,7 +135,7 @@ def read_arrays(
             and `shuffle()` needs no buffer.
         dtype: the type of the values in a raw file.
         length: cut each file's values into rows of this many. Those at a file's end that fill no
-            row are left out.
+            row are left out with a warning, but a file with no whole row is an error.
         max_record_size: the most bytes in a row.
 
     Raises:

@@ -29,13 +29,17 @@ class ReadRecordBatches(ReadTable):
         self._files = files
 
     def to_block(self, data: Any) -> Block:
-        return arrow.to_block(data) if self.needs.columns else to_late_rows(data)
+        if self.needs.columns:
+            return arrow.to_block(data, by_rows=self.needs.scattered)
+        return to_late_rows(data)
 
     def to_lasting_block(self, data: Any, texts: dict[Any, Any], *, is_swollen: bool) -> Block:
         return arrow.to_lasting_block(data, texts, is_swollen=is_swollen)
 
     def rows_at_once(self, data: Any) -> int:
-        return arrow.rows_at_once(data) if self.needs.columns else late_rows_at_once(data)
+        if self.needs.columns:
+            return arrow.rows_at_once(len(data), data.columns)
+        return late_rows_at_once(data)
 
 
 class ReadArrow(ReadRecordBatches):

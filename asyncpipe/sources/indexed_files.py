@@ -108,6 +108,7 @@ class IndexedFiles(Indexed):
         reach = min(catalog.length, _BYTES_AHEAD // record_bytes) + 1
         order = Order(catalog.length, catalog.tag, reach=reach).with_blocks(catalog.blocks)
         least = max(1, min(_MOST_AT_ONCE, _BYTES_AT_ONCE // record_bytes))
+        least = 1 << least.bit_length() - 1  # As most batches are, so that none spans two takes.
         return Index(order, window.take, record_bytes, least, window.expect)
 
     async def _read_block(

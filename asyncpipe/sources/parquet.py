@@ -99,4 +99,5 @@ class ReadParquet(ReadRecordBatches):
     def rows_at_once(self, data: Any) -> int:
         if not self._in_batches:
             return super().rows_at_once(data)
-        return min(self.unit * _MOST_ARRAYS // int(data.num_columns), arrow.rows_at_once(data))
+        fitting = arrow.rows_at_once(len(data), data.columns)
+        return min(self.unit * _MOST_ARRAYS // int(data.num_columns), fitting)

@@ -113,7 +113,7 @@ class TableBlocks(FileBlocks):
                     > _SWOLLEN * entry.weight / entry.records
                 )
                 convert = partial(node.to_lasting_block, texts=texts, is_swollen=is_swollen)
-                for part, block in node.converted(piece, convert, len):
+                for part, block in node.converted(piece, convert, piece.size):
                     records = -(-part.size // node.unit)
                     left -= records
                     if isinstance(part, Lost):

@@ -1,6 +1,6 @@
 """Reading one file that describes itself, with its decoder on a thread."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import aclosing, closing
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from asyncpipe.storage.config import File
 from asyncpipe.storage.reader import open_random
 
 Opener = Callable[[Fetcher], Decoder]
+Converted = tuple[Rows | Lost, Block]  # What was lost has no block.
 
 _PIECE, _SMALLEST_PIECE = 4 << 20, 512 << 10
 _SHARE, _SMALLEST_SHARE = 128 << 20, 4 << 20
@@ -81,8 +82,10 @@ class ReadTable(FileNode):
             decoding = _Decoding(self, opener, fetcher)
             outputs = ahead_on_thread(decoding.outputs(limits, group, given), _PIECES_AHEAD)
             async with aclosing(outputs):
-                while piece := await unless_stopped(context.stop, anext, outputs, None):
-                    for part, block in self.converted(piece, self.to_block, self.rows_at_once):
+                while (
+                    piece := await unless_stopped(context.stop, anext, outputs, None)
+                ) is not None:
+                    for part, block in piece:
                         if isinstance(part, Lost):
                             where = decoding.place(part)
                             skipped = await self.skip(context, skipped, part.problem, where)
@@ -97,20 +100,21 @@ class ReadTable(FileNode):
                     del piece, part, block
 
     def converted(
-        self, piece: Rows | Lost, convert: Callable[[Any], Block], at_once: Callable[[Any], int]
-    ) -> Iterator[tuple[Rows | Lost, Block]]:
-        """A few rows at a time, each with its block. A value that Python cannot hold is a fault."""
+        self, piece: Rows | Lost, convert: Callable[[Any], Block], step: int
+    ) -> Iterator[Converted]:
+        """`step` rows at a time, with their block. A value that Python cannot hold is a fault."""
         if isinstance(piece, Lost):
             yield piece, None
         else:
-            yield from self._in_steps(piece, at_once(piece.data), convert)
+            yield from self._in_steps(piece, step, convert)
 
     def _in_steps(
         self, rows: Rows, step: int, convert: Callable[[Any], Block]
-    ) -> Iterator[tuple[Rows | Lost, Block]]:
+    ) -> Iterator[Converted]:
         step = max(1, step // self.unit) * self.unit
         for at in range(0, rows.size, step):
-            part = Rows(rows.group, rows.start + at, rows.data[at : at + step])
+            data = rows.data if step >= rows.size else rows.data[at : at + step]
+            part = Rows(rows.group, rows.start + at, data)
             try:
                 block = convert(part.data)
             except self.damage as error:
@@ -129,7 +133,17 @@ class _Decoding:
         self._node, self._opener, self._fetcher = node, opener, fetcher
         self._decoder: Decoder | None = None
 
-    def outputs(self, limits: Limits, group: int, given: int) -> Iterator[Rows | Lost]:
+    def outputs(self, limits: Limits, group: int, given: int) -> Iterator[Iterable[Converted]]:
+        """A piece that makes many objects is left for the loop to convert, as it gets to them."""
+        return map(self._converted, self._pieces(limits, group, given))
+
+    def _converted(self, piece: Rows | Lost) -> Iterable[Converted]:
+        node = self._node
+        step = 0 if isinstance(piece, Lost) else node.rows_at_once(piece.data)
+        parts = node.converted(piece, node.to_block, step)
+        return list(parts) if step >= piece.size else parts
+
+    def _pieces(self, limits: Limits, group: int, given: int) -> Iterator[Rows | Lost]:
         try:
             self._decoder = self._opener(self._fetcher)
         except self._node.damage as error:

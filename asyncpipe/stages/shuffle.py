@@ -121,7 +121,7 @@ class Shuffle(Reordering, Holding):
         if self.indexed:
             return needs.moved()._replace(held=True)
         # Columns take a fraction of the memory, and rows that are made late are used while warm.
-        return Needs(columns=True, unseen=needs.unseen, lazy=needs.lazy)
+        return Needs(columns=True, unseen=needs.unseen, scattered=True, lazy=needs.lazy)
 
 
 class _Pool:

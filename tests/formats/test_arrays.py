@@ -60,6 +60,15 @@ def test_tokens_are_cut_into_rows_and_the_rest_is_mentioned_once(write, caplog):
     assert len(list(ap.read_arrays(files[1], length=11))) == 1
 
 
+@pytest.mark.parametrize("index", [False, True])
+def test_a_file_that_fills_no_row_is_not_dropped(write, index):
+    files = [write(bytes(size), f"{size}.bin") for size in (4, 0, 3, 8)]
+    options = {"dtype": "u1", "length": 4, "index": index}
+    with pytest.raises(ap.FormatError, match=r"3\.bin.* 3 values fill no row of length=4"):
+        list(ap.read_arrays(files, **options))
+    assert len(list(ap.read_arrays(files, on_error="skip", **options))) == 3
+
+
 def test_tokens_that_start_like_a_compressed_file(write):
     assert len(list(ap.read_arrays(write(b"\x1f\x8b\x08\0", "a.bin"), dtype="u2"))) == 2
 
