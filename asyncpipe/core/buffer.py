@@ -15,6 +15,7 @@ from asyncpipe.core.threads import raisable
 _MOST_DEPTH = 256
 # Many small objects that wait go cold in the processor's cache, which costs more than it hides.
 _ENOUGH_ELEMENTS = 512
+_MANY, _SMALL_ELEMENT, _CACHE_BYTES = 64, 16 << 10, 256 << 10  # Fewer do, if they fill it.
 
 
 class _Depth:
@@ -142,7 +143,10 @@ class Buffer:
     def _is_full(self) -> bool:
         if self._size is not None:
             return self._count >= self._size or self._hold.size >= self._most_bytes
-        depth = 2 if self._hold.size >= self._enough_bytes else self._depth
+        size = self._hold.size
+        if self._count >= _MANY and _CACHE_BYTES <= size < _SMALL_ELEMENT * self._count:
+            return True
+        depth = 2 if size >= self._enough_bytes else self._depth
         return len(self._chunks) >= depth or self._count >= _ENOUGH_ELEMENTS
 
     def release(self) -> None:

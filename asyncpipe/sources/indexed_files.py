@@ -52,8 +52,7 @@ class IndexedFiles(Indexed):
         return self._known.length
 
     def find_length(self) -> None:
-        if self._known.length is None:
-            Engine(_Measuring(self), None, Lineage(), lambda node, needs: node).pull_blocking()
+        Engine(_Measuring(self), None, Lineage(), lambda node, needs: node).pull_blocking()
 
     async def catalog(self, context: Context) -> "_Kept":
         """Every round of a repeat sees the same files."""
