@@ -7,7 +7,7 @@ import numpy as np
 
 from asyncpipe.calls.parallel import ParallelLoop
 from asyncpipe.core.errors import ElementError, StorageError
-from asyncpipe.core.randomness import draws
+from asyncpipe.core.randomness import draws, fractions
 from asyncpipe.image.errors import ImageError, name_in, named
 from asyncpipe.image.headers import Encoded, as_file, examine
 from asyncpipe.image.pixels import Size, decode_raw, nearest
@@ -77,8 +77,7 @@ def plan(
 def _chooser(recipe: Recipe, key: int, count: int) -> Callable[[int, Encoded], Choice]:
     """A function of an image's place and the image. It holds the GIL, so it is kept short."""
     if recipe.is_random:
-        bits = draws(key, 0, count * DRAWS).reshape(-1, DRAWS) >> np.uint64(11)
-        numbers = (bits / (1 << 53)).tolist()
+        numbers = fractions(draws(key, 0, count * DRAWS)).reshape(-1, DRAWS).tolist()
         return lambda place, image: recipe.choose(image, numbers[place])
 
     by_size: dict[Size, Choice] = {}
