@@ -20,11 +20,12 @@ from asyncpipe.core.errors import ArgumentError, ElementError, StorageError
 from asyncpipe.core.history import History, noted, without_note
 from asyncpipe.core.locations import identity, is_local
 from asyncpipe.core.node import Node
+from asyncpipe.core.origins import Origins
 from asyncpipe.core.scope import ending
 from asyncpipe.core.threads import off_loop
 from asyncpipe.elements.columns import Column, Columns, OnColumns, adapt
 from asyncpipe.sources.files import note_unread
-from asyncpipe.storage import local
+from asyncpipe.storage import local, local_zips
 from asyncpipe.storage.config import DEFAULT, File, Storage, checked_storage
 from asyncpipe.storage.reader import read_remote
 
@@ -53,8 +54,9 @@ class Fetch(Calling):
 
     def run(self, context: Context, state: State) -> Stream:
         failures = _Failures(context, self.calls.retries)
-        on_task = self._adapt(partial(_read_any, context, self.storage, failures))
-        on_thread = self._adapt(partial(_read_local, context, self.storage))
+        origins = context.shared.run_scope.keep(Origins, Origins)
+        on_task = self._adapt(partial(_read_any, context, self.storage, origins, failures))
+        on_thread = self._adapt(partial(_read_local, context, self.storage, origins))
         if not context.lineage.replayed:
             return self._read_each(context, state, on_task, on_thread)
         state, history = without_note(state)
@@ -84,7 +86,7 @@ class _FilesOnThreads(TaskRunner):
         self, context: Context, read: Callable[[Any], Any], all_local: Callable[[list[Any]], bool]
     ) -> None:
         super().__init__(context)
-        self._threads = ThreadRunner()
+        self._threads = ThreadRunner(local_zips.keeping_open)
         self._read = read
         self._all_local = all_local
         self._remote = False
@@ -125,6 +127,7 @@ async def _fetch(name: Any) -> bytes:
 async def _read_any(
     context: Context,
     storage: Storage | None,
+    origins: Origins,
     failures: _Failures,
     name: Any,
     notes: list[History] | None = None,
@@ -146,11 +149,16 @@ async def _read_any(
         failures.note(file, error)
         raise
     _note(context, file, version, notes)
+    origins.note(content, location)
     return content
 
 
 def _read_local(
-    context: Context, storage: Storage | None, name: Any, notes: list[History] | None = None
+    context: Context,
+    storage: Storage | None,
+    origins: Origins,
+    name: Any,
+    notes: list[History] | None = None,
 ) -> bytes:
     path = os.fspath(name)
     storage = storage or (name.storage if type(name) is File else DEFAULT)
@@ -161,6 +169,7 @@ def _read_local(
         raise
     if notes is not None or context.files_read is not None:
         _note(context, File(path, storage), get_version(), notes)
+    origins.note(content, path)
     return content
 
 

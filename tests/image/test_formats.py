@@ -139,6 +139,8 @@ def test_errors_name_the_file_or_the_key(tmp_path):
     assert np.array_equal(image.decode(tmp_path / "a.jpg"), image.decode(good))
     for pipe, name in [
         (files.map(image.decode), bad),
+        (files.fetch().map(image.decode, executor="thread"), bad),
+        (files.fetch().shuffle(2, seed=0).batch(2).decode_images((4, 4)), bad),
         (files.batch(2).decode_images((4, 4)), bad),
         (fetched.batch(2).decode_images((4, 4), input_col="jpg"), bad),
         (

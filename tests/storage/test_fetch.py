@@ -156,3 +156,11 @@ def test_a_disk_cache_notices_that_a_fetched_file_changed(server, save, tmp_path
     for content in b"old", b"newer":
         name = server.put("/a", content) if remote else save("a", content)
         assert list(fetch([name]).cache(tmp_path / "cache")) == [content]
+
+
+def test_a_later_error_names_the_file_that_was_fetched(server, tmp_path, caplog):
+    (tmp_path / "bad").write_bytes(b"not a number")
+    names = [server.put("/good", b"12"), server.put("/bad", b"oops"), str(tmp_path / "bad")]
+    assert list(ap.from_iterable(names).fetch().map(int, on_error="skip")) == [12]
+    for name in names[1:]:
+        assert f"fetched from {name}" in caplog.text
