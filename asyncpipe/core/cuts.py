@@ -8,7 +8,7 @@ few blocks. What lies beyond all that they had touched is dealt in turns, as by 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -56,7 +56,16 @@ class Deal:
             pieces += _slice(everything, repeated, repeated + 1)
         return _slice(pieces, 0, each + (self.remainder != "drop"))
 
-    def after(self, cut: Cut, settles: Callable[[int], int] | None, ranks: int) -> Deal:
+    def after(
+        self, cuts: Sequence[Cut], ranks: int, settles: Callable[[int], int] | None = None
+    ) -> Deal:
+        """What is left for `ranks` ranks after these changes, the first of which ends this deal."""
+        deal = self
+        for cut, count in zip(cuts, [*map(len, cuts), ranks][1:], strict=True):
+            deal = deal._after_one(cut, settles, count)
+        return deal
+
+    def _after_one(self, cut: Cut, settles: Callable[[int], int] | None, ranks: int) -> Deal:
         """What is left for `ranks` new ranks."""
         pieces, tails, furthest = [], [], self.tail.start
         for rank, given in enumerate(cut):

@@ -176,12 +176,10 @@ class Indexed(Node):
             Piece(rank, range(length if given == cuts.ALL else given, length))
             for rank, (given, length) in enumerate(zip(earlier[0], lengths, strict=True))
         ]
-        ranks = [*map(len, earlier[1:]), self.traits.shards[0][0]]
+        later, ranks = earlier[1:], self.traits.shards[0][0]
         remainder = next(each for each in self.walk() if each.traits.shards).settings["remainder"]
-        deal = Deal(pieces, range(0), ranks[0], remainder)
-        for cut, count in zip(earlier[1:], ranks[1:], strict=True):
-            deal = deal.after(cut, None, count)
-        return deal
+        deal = Deal(pieces, range(0), len(later[0]) if later else ranks, remainder)
+        return deal.after(later, ranks)
 
 
 async def _lengths(index: Callable[[int], Awaitable[Index]], first: int, last: int) -> list[int]:

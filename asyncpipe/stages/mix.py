@@ -14,7 +14,7 @@ from asyncpipe.core.context import Context
 from asyncpipe.core.cursor import InputCursor
 from asyncpipe.core.handover import Change
 from asyncpipe.core.node import ENDLESS, Node, known_lengths
-from asyncpipe.core.randomness import draws
+from asyncpipe.core.randomness import draws, fractions
 from asyncpipe.core.stopping import Stopped
 from asyncpipe.core.traits import Needs
 from asyncpipe.stages.mix_by_cost import ByCost, Costed
@@ -110,9 +110,7 @@ class _ByCount:
     def next_input(self, drawn: int, alive: list[int]) -> int:
         if alive != self._alive or drawn >= self._first + len(self._choices):
             edges = np.cumsum([self._weights[slot] for slot in alive])
-            points = (draws(self._key, drawn, _DRAWS_AT_ONCE) >> np.uint64(11)) * (
-                edges[-1] / 2**53
-            )
+            points = fractions(draws(self._key, drawn, _DRAWS_AT_ONCE)) * edges[-1]
             self._choices = np.array(alive)[np.searchsorted(edges[:-1], points, "right")]
             self._first, self._alive = drawn, alive
         return int(self._choices[drawn - self._first])

@@ -90,9 +90,7 @@ class Shard(Reordering):
     ) -> Deal:
         order = (await index(len(earlier[0]))).order
         deal = Deal([], range(order.length), len(earlier[0]), self.remainder)
-        for cut, ranks in zip(earlier, [*map(len, earlier[1:]), self.num_shards], strict=True):
-            deal = deal.after(cut, order.settles, ranks)
-        return deal
+        return deal.after(earlier, self.num_shards, order.settles)
 
     def _check_enough(self, total: int, context: Context) -> None:
         """Fail on every rank at once, where some would otherwise wait for the others forever."""
