@@ -26,7 +26,11 @@ _SAMPLE_BYTES = 256 << 10
 _MOST_SAMPLE_LINES = 4096  # While it grows in search of a closing quote.
 _SLAB_ROWS = 1 << 16  # Each has several offsets, which outweigh the text of a short one.
 _SPACED_HEADER = re.compile(rb'"[^"\r\n]*"(?: "[^"\r\n]*")+[\r\n]')  # From R's write.table.
-_JSON = re.compile(rb'\s*(?:\[\s*)?\{\s*"[^"\r\n]*"\s*:|\s*\[ *["\[\d-][^\r\n]*+\s*\Z')
+_JSON = re.compile(
+    rb'\s*(?:\[\s*)?\{\s*"[^"\r\n]*"\s*:'  # An object, or an array of them.
+    rb'|\s*\[ *["\[\d-][^\r\n]*+\s*\Z'  # One array on one line.
+    rb'|\s*\[ *["\d-][^\[\]\r\n]*+\]\r?\n\['  # An array on each line.
+)
 _LINE_BREAK = re.compile(rb"\r\n|\r(?!\Z)|\n")
 _SEP_LINE = re.compile(rb'"?sep=([^\r\n"\x80-\xff])"?(?:\r\n?|\n)', re.IGNORECASE)  # Excel's.
 _MISQUOTED = (

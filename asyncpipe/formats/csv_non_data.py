@@ -38,9 +38,11 @@ def learn_non_data_rows(layout: Layout, lines_above: int) -> NonDataRows | None:
     width = len(layout.names)
     whole = [row for row in layout.body if len(row.cells) >= width]
     body = [row for row in whole if row.cells[0] not in _TOTALS]
-    if width < 2 or len(body) < 3:
+    if width < 2 or len(body) < 2:
         return None
     first, *others = [[cell.strip() for cell in row.cells[:width]] for row in body]
+    if len(others) < 2:  # Too few to tell units from data.
+        first, others = [], [first, *others]
     columns = list(zip(*others, strict=True))
     numeric = list(map(are_numbers, columns))
     units = any(first) and all(

@@ -221,7 +221,9 @@ def test_skipping_a_stray_quote_loses_only_its_row(write, kind):
     assert [row["n"] for row in pipe] == [n for n in range(9000) if n != 70]
 
 
-@pytest.mark.parametrize("text", ['[{"a": 1, "b": 2}]', '{"a": 1}\n{"a": 2}\n', "[1, 2, 3]\n"])
+@pytest.mark.parametrize(
+    "text", ['[{"a": 1, "b": 2}]', '{"a": 1}\n{"a": 2}\n', "[1, 2, 3]\n", "[1,2]\n[3,4]\n"]
+)
 def test_json_is_not_read_as_a_table(text):
     with pytest.raises(FormatError, match=r"line 1: this is JSON.*read_json"):
         read(text)
@@ -232,3 +234,9 @@ def test_a_cache_follows_the_choice_of_quoting(write, tmp_path):
     for quoted, cell in (None, '"Wow."'), (True, "Wow."):
         first, _ = ap.read_csv(path, quoted=quoted).cache(tmp_path / "cache")
         assert first["b"] == cell
+
+
+@pytest.mark.parametrize("text", ["n,kg\n1,5\n2,6\nTotal,11\n", "a,b,c\nx,1,p\ny,2,q\nTotal,3,\n"])
+def test_totals_below_only_two_rows(text):
+    with pytest.raises(FormatError, match=r"line 4: .*row of totals"):
+        read(text)
