@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import length_hint
 from threading import Lock, Thread, current_thread
@@ -169,10 +169,14 @@ class Run(Generic[T]):
 
             path.write_text(json.dumps(run.state_dict()))
         """
-        received = self._count - length_hint(self._items)
         if len(self._passes) > 1:
             raise StateError("which of the states is this rank's shows only with its first element")
-        return self._passes[0].save(None if self._after is None else (self._after, received - 1))
+        return self._lazy_state()()
+
+    def _lazy_state(self) -> Callable[[], dict[str, Any]]:
+        """The state as it is now, worked out only if it is asked for. For the Loader."""
+        received = self._count - length_hint(self._items)
+        return partial(self._passes[0].save, self._after and (self._after, received - 1))
 
     def stats(self) -> Stats:
         """Where the time has gone so far, and which stage holds the others back.

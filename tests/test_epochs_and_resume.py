@@ -189,6 +189,7 @@ def test_bad_states_are_refused():
         ({**state, "position": [7, None]}, "damaged"),
         (json.dumps(state), "state_dict"),
         ([], "state_dict"),
+        ({"loader_version": 1, "epoch": 0}, "load_state_dict"),
     ]:
         with pytest.raises(ap.StateError, match=message):
             pipe.iterate(state=bad)
@@ -326,3 +327,12 @@ def test_a_prefetch_that_ends_an_index_cannot_come_or_go(source, stage):
         _, state = state_after(stage(saved), 2)
         with pytest.raises(ap.StateError, match="prefetch or progress"):
             stage(resumed).iterate(state=state)
+
+
+def test_editing_a_state_changes_no_later_one():
+    with ap.range(9).shuffle().iterate() as run:
+        next(run)
+        expected = json.dumps(state := run.state_dict())
+        for name in "stages", "seeds", "position":
+            state[name].clear()
+        assert json.dumps(run.state_dict()) == expected

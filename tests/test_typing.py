@@ -103,6 +103,17 @@ def test_a_method_has_an_example(name):
     assert last_line.startswith("    ")
 
 
+def test_the_loaders_methods_have_examples():
+    pytest.importorskip("torch")
+    from asyncpipe.torch import Loader
+
+    members = {name: each for name, each in vars(Loader).items() if not name.startswith("_")}
+    methods = [each for each in members.values() if callable(each) or isinstance(each, property)]
+    assert len(methods) >= 5
+    for method in *methods, Loader.__len__, Loader.__iter__:
+        assert inspect.getdoc(method).splitlines()[-1].startswith("    "), method
+
+
 def documented():
     names = [getattr(module, name) for module in (ap, image) for name in module.__all__]
     methods = [each for name, each in vars(ap.Run).items() if not name.startswith("_")]

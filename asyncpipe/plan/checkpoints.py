@@ -7,8 +7,10 @@ notes, so it is read as it is.
 import json
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 from asyncpipe.core import handover
 from asyncpipe.core.chunk import After, State
@@ -23,10 +25,12 @@ from asyncpipe.plan.resharding import Saved
 
 FORMAT_VERSION = 2
 _FIELDS = {"version", "stages", "epoch", "numbered", "seeds", "dealt", "position", "check"}
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
 _WAY_OUT = "Restore the pipeline as it was, or start that epoch over with iterate(epoch=...)"
 
 
-class Pass(NamedTuple):
+@dataclass(frozen=True)
+class Pass:
     """Where one run starts."""
 
     node: Node
@@ -42,9 +46,21 @@ class Pass(NamedTuple):
     def save(self, received: tuple[After, int] | None) -> dict[str, Any]:
         require_resumable(self.node.traits.unresumable)
         position = self.position if received is None else received[0](received[1])
-        can_hand_over = bool(self.node.traits.shards or handover.mixes(self.node))
-        position = trimmed(position, can_hand_over)
-        saved: dict[str, Any] = {
+        # The state shares nothing with the run, or with another state.
+        saved = self._constant_fields.copy()
+        saved["stages"], saved["seeds"] = saved["stages"].copy(), saved["seeds"].copy()
+        saved["position"] = json.loads(json.dumps(trimmed(position, self._can_hand_over)))
+        saved["check"] = _check(saved)
+        return saved
+
+    @cached_property
+    def _can_hand_over(self) -> bool:
+        return bool(self.node.traits.shards or handover.mixes(self.node))
+
+    @cached_property
+    def _constant_fields(self) -> dict[str, Any]:
+        """Worked out once, since a Loader on several ranks saves at every step."""
+        fields = {
             "version": FORMAT_VERSION,
             "stages": self.node.signature(),
             "indexed": _count_indexed(self.node, self.lineage.version),
@@ -52,12 +68,10 @@ class Pass(NamedTuple):
             "numbered": self.lineage.numbered,
             "seeds": [value for seed, value in self.seeds.items() if seed.drawn],
             "dealt": self.lineage.dealt,
-            "position": json.loads(json.dumps(position)),  # Shares nothing with the run.
         }
         if self.lineage.version != FORMAT_VERSION:
-            saved["began_in"] = self.lineage.version
-        saved["check"] = _check(saved)
-        return saved
+            fields["began_in"] = self.lineage.version
+        return fields
 
 
 def _count_indexed(node: Node, version: int) -> int:
@@ -78,7 +92,7 @@ def _check(saved: Saved) -> int:
     fields = [saved["epoch"], saved["seeds"], saved["dealt"], saved["position"]]
     if saved["version"] == 1:
         return checksum(fields)
-    return zlib.crc32(json.dumps([*fields, saved.get("began_in")], sort_keys=True).encode())
+    return zlib.crc32(_sorted_json([*fields, saved.get("began_in")]).encode())
 
 
 def begin(node: Node, epoch: int | None, state: Any) -> list[Pass]:
@@ -131,6 +145,8 @@ def several_fit() -> StateError:
 
 
 def _validated(state: Any) -> Saved:
+    if isinstance(state, Mapping) and "loader_version" in state:
+        raise StateError("this is a Loader's state: give it to Loader(pipe).load_state_dict")
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError(
             f"state must be what run.state_dict() gave, or a list of those, not {state!r:.80}"

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from asyncpipe.core import threads
 from asyncpipe.core.errors import PipelineError
 
-_HEADER = struct.Struct("=4q")  # The three numbers of a message, and the size of its text.
+_HEADER = struct.Struct("=5q")  # The four numbers of a message, and the size of its text.
 _FIRST_CAPACITY = 1024
 # Groups are held weakly, so that destroy_process_group() joins their threads. One that is still
 # letting go of a tensor when the interpreter exits aborts the process.
@@ -32,7 +32,8 @@ def rank_and_count() -> tuple[int, int]:
 class Message(NamedTuple):
     status: int = 0
     epoch: int = 0
-    number: int = 0
+    rows: int = 0  # Of the element that is offered.
+    length: int = -1  # Of the sender's own pass, or -1 for unknown.
     text: bytes = b""
 
 
@@ -41,7 +42,8 @@ class Messages(NamedTuple):
 
     statuses: list[int]
     epochs: list[int]
-    numbers: list[int]
+    rows: list[int]
+    lengths: list[int]
     text: Callable[[int], bytes]
 
 
@@ -56,7 +58,17 @@ class Exchange:
         self.get_group = _own_groups[dist.group.WORLD] if group is None else lambda: group
         self.ranks: list[int] = dist.get_process_group_ranks(self.get_group())
         self.own = self.ranks.index(dist.get_rank())
-        self._capacity = _FIRST_CAPACITY  # For a text. All ranks raise it at the same message.
+        self._allocate(_FIRST_CAPACITY)
+
+    def _allocate(self, capacity: int) -> None:
+        """Buffers for texts of that size. All ranks enlarge theirs at the same message."""
+        self._capacity = capacity
+        self._sent = bytearray(_HEADER.size + capacity)
+        self._received = np.empty((len(self.ranks), len(self._sent)), np.uint8)
+        # Gloo's thread may not write to a tensor that was made in inference mode.
+        with torch.inference_mode(False):
+            self._inputs = [torch.frombuffer(self._sent, dtype=torch.uint8)]
+            self._outputs = [list(map(torch.from_numpy, self._received))]
 
     def send(self, write: Callable[[], Message]) -> Delivery:
         """Returns at once. A thread calls `write`, and exchanges the messages."""
@@ -77,19 +89,21 @@ class Exchange:
     def _gather(self, message: Message) -> Messages:
         if (group := self.get_group()) is None:
             raise PipelineError("the process group was destroyed in the middle of a pass")
-        width = _HEADER.size + self._capacity
-        packed = _HEADER.pack(*message[:3], len(message.text)) + message.text
-        received = np.empty((len(self.ranks), width), np.uint8)
-        # Gloo's thread may not write to a tensor that was made in inference mode.
-        with torch.inference_mode(False):
-            own = torch.frombuffer(bytearray(packed[:width].ljust(width)), dtype=torch.uint8)
-            dist.all_gather(list(map(torch.from_numpy, received)), own, group)
-        statuses, epochs, numbers, sizes = received[:, : _HEADER.size].view(np.int64).T.tolist()
+        packed = _HEADER.pack(*message[:-1], len(message.text)) + message.text[: self._capacity]
+        self._sent[: len(packed)] = packed
+        # The checks in `dist.all_gather` would hold the GIL against the step.
+        group.allgather(self._outputs, self._inputs).wait()
+        received = self._received.copy()
+        statuses, epochs, rows, lengths, sizes = (
+            received[:, : _HEADER.size].view(np.int64).T.tolist()
+        )
         if max(sizes) > self._capacity:  # Every rank sees that, and sends again.
-            self._capacity = 8 * (max(sizes) // 4)
+            self._allocate(8 * (max(sizes) // 4))
             return self._gather(message)
         texts = received[:, _HEADER.size :]
-        return Messages(statuses, epochs, numbers, lambda at: texts[at, : sizes[at]].tobytes())
+        return Messages(
+            statuses, epochs, rows, lengths, lambda at: texts[at, : sizes[at]].tobytes()
+        )
 
     def share(self, value: Any, sender: int) -> Any:
         """The value of the rank at `sender` in `ranks`. No message may be on its way."""

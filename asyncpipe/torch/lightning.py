@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING, Any
 
-from asyncpipe.core.errors import ArgumentError
+from asyncpipe.core.errors import ArgumentError, StateError
 from asyncpipe.torch.callers import find_caller
-from asyncpipe.torch.position import Position
+from asyncpipe.torch.position import Position, read_position
 from asyncpipe.torch.terms import Terms, require_stop
 
 if TYPE_CHECKING:
     from asyncpipe.torch.loader import Loader
+
+logger = logging.getLogger("asyncpipe")
 
 _PACKAGES = ("lightning", "pytorch_lightning")
 _SPELLING = "shard(trainer.world_size, trainer.global_rank), inside the *_dataloader hook"
@@ -32,6 +35,54 @@ def _fit_loop(loader: Loader) -> Any:
 
 def is_fitting(loader: Loader) -> bool:
     return _fit_loop(loader) is not None
+
+
+def is_counting_steps() -> bool:
+    """Whether a loop is setting up its loaders, which it does on every rank."""
+    return find_caller(_PACKAGES, "_FitLoop.setup_data", "_EvaluationLoop.setup_data") is not None
+
+
+def restore_between_epochs(loader: Loader) -> None:
+    """Load the state that Lightning passes over if it takes its checkpoint for an epoch's end.
+
+    That state has the seeds that were drawn. And the epoch may only have been cut short, as by
+    `max_steps` or `max_time`, in which case it goes on.
+    """
+    loop = _fit_loop(loader)
+    if loop is None or loop.restarting or not loop._combined_loader_states_to_load:
+        return
+    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+    stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
+    if len(stateful) != len(states):  # The job that saved had other loaders.
+        return
+    ours = [pair for pair in zip(stateful, states, strict=True) if type(pair[0]) is type(loader)]
+    is_cut_short = False
+    try:
+        is_cut_short = any(_was_cut_short(loop, read_position(state)) for _, state in ours)
+        for each, state in ours:
+            each.load_state_dict(state)
+    except StateError as error:  # Between epochs, a job may well change its data.
+        if is_cut_short:
+            logger.warning("the next epoch begins, since the last cannot be finished: %s", error)
+        return
+    if is_cut_short:
+        _reopen_epoch(loop)
+        loop.restarting, loop._combined_loader_states_to_load = True, states
+        loop._load_combined_loader_states()
+
+
+def _was_cut_short(loop: Any, position: Position) -> bool:
+    """For a checkpoint in which Lightning counts the epoch as finished."""
+    batches = loop.epoch_loop.batch_progress
+    was_ended_by_hook = batches.current.started < batches.current.ready  # One returned -1.
+    if batches.is_last_batch or was_ended_by_hook or position.ended or not position.begun:
+        return False
+    return bool(position.epoch == loop.epoch_progress.current.processed - 1)
+
+
+def _reopen_epoch(loop: Any) -> None:
+    for counter in loop.epoch_progress.current, loop.epoch_progress.total:
+        counter.completed = counter.processed = counter.processed - 1
 
 
 def notice_epoch_start(loader: Loader) -> bool:
@@ -90,12 +141,10 @@ def align_counters(loader: Loader, position: Position, length: int | None) -> No
         return
     epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
     if epochs.current.started == epochs.current.processed:  # It thinks that it is between epochs.
-        if batches.is_last_batch or position.ended or not position.begun:
+        if not _was_cut_short(loop, position):
             batches.reset_on_run()  # With max_steps, it would go on with the last epoch's count.
             return
-        if position.epoch == epochs.current.processed - 1:  # max_steps had cut that epoch short.
-            for counter in epochs.current, epochs.total:
-                counter.completed = counter.processed = counter.processed - 1
+        _reopen_epoch(loop)
     if (steps := position.steps_out_of(length)) != position.steps:  # Other ranks, another length.
         counter, steps = batches.current, min(steps, batches.current.ready)
         surplus = counter.ready - steps

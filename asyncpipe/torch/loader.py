@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import repeat
 from typing import Any, Literal, Self
@@ -17,6 +17,7 @@ from asyncpipe.run import Run
 from asyncpipe.torch import accelerate, lightning, transformers
 from asyncpipe.torch.exchange import Exchange, Message, rank_and_count
 from asyncpipe.torch.held import Held
+from asyncpipe.torch.lengths import Lengths
 from asyncpipe.torch.position import Position, distinct, read_position
 from asyncpipe.torch.progress import Progress
 from asyncpipe.torch.steps import (
@@ -24,7 +25,6 @@ from asyncpipe.torch.steps import (
     Step,
     Steps,
     alone,
-    lazy_state,
     marking_last,
     own_states,
     to_tensors,
@@ -83,11 +83,17 @@ class Loader(torch.utils.data.IterableDataset[Any]):
         self._latest: Progress | None = None
         self._prepared: accelerate.Prepared | None = None
         self._exchange: Exchange | None = None  # Once the ranks have met.
-        self._lengths: list[int] = []  # Theirs, with -1 for unknown.
+        self._lengths = self._new_lengths()
+        self._counted_after: Progress | None = None  # The pass since which `len` has looked.
+        self._planned: int | None = None  # The length by which a trainer last planned its epochs.
         self._takes_steps_together()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_latest": None, "_prepared": None, "_exchange": None, "_lengths": []}
+        of_this_process = dict.fromkeys(["_latest", "_counted_after", "_prepared", "_exchange"])
+        return vars(self) | of_this_process | {"_lengths": self._new_lengths()}
+
+    def _new_lengths(self) -> Lengths:
+        return Lengths(self._pipe._node, self._length, takes_least=self._uneven == "stop")
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Self]:
@@ -97,11 +103,22 @@ class Loader(torch.utils.data.IterableDataset[Any]):
 
     @property
     def sampler(self) -> Self:
-        """For loops that call `loader.sampler.set_epoch`."""
+        """The Loader itself, for loops that were written for a `DistributedSampler`.
+
+        Its `set_epoch` is therefore the Loader's:
+
+            loader.sampler.set_epoch(epoch)
+        """
         return self
 
     @property
     def dataset(self) -> Self:
+        """Only for Accelerate's `skip_first_batches`. Any other caller gets `AttributeError`.
+
+        That function raises `ArgumentError` once a position has been restored.
+
+            rest = accelerator.skip_first_batches(loader, 100)
+        """
         if (skipped := accelerate.batches_to_skip(self)) is None:
             raise AttributeError("a Loader has a pipeline, and no dataset")
         if skipped and self._is_loaded:
@@ -112,9 +129,21 @@ class Loader(torch.utils.data.IterableDataset[Any]):
         return self
 
     def __len__(self) -> int:
-        if transformers.is_counting_steps():
+        """How many elements a whole pass gives, or the Loader's `length`.
+
+        With uneven="stop" it is the least of any rank, from the first `iter` on. Raises
+        `TypeError` if it is not known.
+
+            total_steps = epochs * len(loader)
+        """
+        if is_planning := transformers.is_counting_steps():
             self._meet()
-        if (length := self._known_length()) is not None:
+        is_planning = is_planning or lightning.is_counting_steps()
+        self._count_again(on_all_ranks=is_planning)
+        length = self._known_length()
+        if is_planning:
+            self._planned = length
+        if length is not None:
             return length
         raise TypeError(
             "this pipeline is endless, or has a length that only running it can tell: give the "
@@ -122,24 +151,41 @@ class Loader(torch.utils.data.IterableDataset[Any]):
             "elements, as filter and on_error do"
         )
 
+    def _count_again(self, *, on_all_ranks: bool) -> None:
+        """Once after each pass, since files may have come or gone."""
+        latest, has_met = self._latest, self._exchange is not None
+        if latest is None or latest is self._counted_after or self._known_length() is None:
+            return
+        # One rank alone cannot ask the others. It hears from them with the next pass's first step.
+        if on_all_ranks or (latest.is_closed and not has_met):
+            self._lengths.own(afresh=True)
+            self._counted_after = latest
+            if has_met:
+                self._meet(again=True)
+
     def _known_length(self) -> int | None:
-        if lengths := self._lengths:
-            steps = min(lengths) if self._uneven == "stop" else max(lengths)
-            return None if -1 in lengths else steps
-        try:
-            return len(self._pipe) if self._length is None else self._length
-        except ArgumentTypeError:
-            return None
+        return self._lengths.steps()
 
     @property
     def epoch(self) -> int:
-        """The epoch that was last set, restored or begun; 0 before any."""
+        """The epoch that was last set, restored or begun; 0 before any.
+
+        Count from it, so that one loop serves a new job and a resumed one:
+
+            for epoch in range(loader.epoch, 10): ...
+        """
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Number the next pass. A state of that epoch that was just loaded still applies.
+        """Number the next pass, and only that one. Its random stages draw from that number.
 
-        An epoch before that of a loaded state raises `StateError`.
+        `epoch` counts from 0, and must be the same on all ranks. A state that was just loaded
+        still applies if it is of that epoch, and is dropped if it is of an earlier one. One of a
+        later epoch raises `StateError`, and an `epoch` below 0 raises `ArgumentError`.
+
+            for epoch in range(loader.epoch, 10):
+                loader.set_epoch(epoch)
+                for batch in loader: ...
         """
         epoch = checks.integer("epoch", epoch, 0)
         accelerate.refuse_wrapping(self)
@@ -165,7 +211,10 @@ class Loader(torch.utils.data.IterableDataset[Any]):
         """The position just past the last element that was received, as flat JSON.
 
         With uneven="stop" it is that of all ranks, the same on each, and it waits for none.
-        Raises `StateError` if the pipeline cannot be resumed from here.
+        Otherwise it is this rank's alone. It works before, during and after a pass. Raises
+        `StateError` if the pipeline cannot be resumed from here, and the message says why.
+
+            torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, path)
         """
         if self._start is None and self._latest is not None:
             position = self._latest.position()
@@ -187,7 +236,11 @@ class Loader(torch.utils.data.IterableDataset[Any]):
     def load_state_dict(self, state: dict[str, Any] | list[dict[str, Any]]) -> None:
         """Have the next pass give the rest of that epoch, on this or another number of ranks.
 
-        `state` may also be a list, of every rank's. Raises `StateError` if it does not fit.
+        `state` is what `state_dict` of a Loader or of a run gave, or a list of every rank's.
+        Raises `StateError` if it is damaged or from another pipeline, and the Loader then stays
+        as it was. A change in the files shows only when the pass reads them.
+
+            loader.load_state_dict(torch.load(path)["loader"])
         """
         position = read_position(state)
         self._open(self._pipe, position, is_loaded=True).close()
@@ -224,13 +277,20 @@ class Loader(torch.utils.data.IterableDataset[Any]):
         return pipe.iterate(state=states)
 
     def __iter__(self) -> Iterator[Any]:
-        """The pass begins with the first `next`, so an `iter` that only probes changes nothing."""
+        """One pass. It begins with the first `next`, so an `iter` that only probes reads nothing.
+
+        Raises `PipelineError` in a DataLoader's worker. With uneven="stop" all ranks must iterate
+        in step, and an error in the pipeline of one is raised on all.
+
+            for images, labels in loader: ...
+        """
         if torch.utils.data.get_worker_info() is not None:
             raise PipelineError(
                 "each DataLoader worker would deliver every sample of this Loader. Iterate the "
                 "Loader itself, and end its pipeline in prefetch(executor='process')"
             )
         accelerate.refuse_wrapping(self)
+        lightning.restore_between_epochs(self)
         self._meet()
         return self._deliver()
 
@@ -244,15 +304,14 @@ class Loader(torch.utils.data.IterableDataset[Any]):
             )
         return self._uneven == "stop" or self._prepared is not None
 
-    def _meet(self) -> None:
+    def _meet(self, *, again: bool = False) -> None:
         """Agree on a length, since trainers count steps by it. All ranks must call this."""
         if not self._takes_steps_together():
-            self._exchange, self._lengths = None, []
-        elif self._exchange is None or self._exchange.get_group() is None:
-            self._lengths = []
-            length, self._exchange = self._known_length(), Exchange(self._group)
-            message = Message(number=-1 if length is None else length)
-            self._lengths = self._exchange.send(lambda: message).receive().numbers
+            self._exchange, self._lengths.of_ranks = None, []
+        elif again or self._exchange is None or self._exchange.get_group() is None:
+            message = Message(length=self._lengths.to_send())
+            self._exchange, self._counted_after = Exchange(self._group), self._latest
+            self._lengths.of_ranks = self._exchange.send(lambda: message).receive().lengths
 
     def _check_shard(self, ranks: int, rank: int, spelling: str) -> None:
         if not self._sharded and self._group is None:
@@ -260,7 +319,7 @@ class Loader(torch.utils.data.IterableDataset[Any]):
 
     def _deliver(self) -> Iterator[Any]:
         terms = lightning.terms_for(self) or transformers.terms_for(self) or Terms()
-        if terms.needs_all and len(set(self._lengths)) > 1:
+        if terms.needs_all and len(set(self._lengths.of_ranks)) > 1:
             raise _drops_samples()
         if terms.epoch is not None:
             self._number(terms.epoch)
@@ -274,7 +333,7 @@ class Loader(torch.utils.data.IterableDataset[Any]):
                     yield step.element
             return
         # The run stands where the trainer does, so a step need not note anything.
-        with self._begin(progress) as run:
+        with self._running(progress) as run:
             progress.follow(partial(own_states, run.state_dict))
             for element in () if progress.start.ended else run:
                 progress.steps += 1
@@ -298,14 +357,30 @@ class Loader(torch.utils.data.IterableDataset[Any]):
     def _new_progress(self, terms: Terms) -> Progress:
         return Progress(self._start or Position(self._epoch), terms, self._known_length())
 
-    def _begin(self, progress: Progress) -> Run[Any]:
+    @contextmanager
+    def _running(self, progress: Progress) -> Iterator[Run[Any]]:
         pipe = self._pipe
         if self._exchange is not None or progress.terms != Terms():  # Any trainer may read ahead.
             pipe = Pipeline(Held(pipe._node))
         run = self._open(pipe, self._start, is_loaded=self._is_loaded)
         self._epoch, self._start, self._is_loaded, self._latest = run.epoch, None, False, progress
-        progress.begin(run.epoch, partial(own_states, lazy_state(run)))
-        return run
+        progress.begin(run.epoch, partial(own_states, run._lazy_state()))
+        try:
+            with run:
+                yield run
+        finally:
+            progress.is_closed = True
+            if progress.terms.ends_at_length and self._planned is not None:
+                self._warn_of_growth(self._planned, progress)
+
+    def _warn_of_growth(self, planned: int, progress: Progress) -> None:
+        if progress.steps == planned and (length := self._known_length() or 0) > planned:
+            logger.warning(
+                "the trainer ended epoch %d after the %d batches that it had planned, but its "
+                "files now have %d. Resume the job to plan again, or give Lightning "
+                "reload_dataloaders_every_n_epochs=1",
+                progress.start.epoch, planned, length,
+            )  # fmt: skip
 
     def _steps(self, progress: Progress) -> Generator[tuple[Step, bool], None, None]:
         """A pass that reads ahead. Each step comes with whether it is known to be the last."""
@@ -313,7 +388,11 @@ class Loader(torch.utils.data.IterableDataset[Any]):
         if self._exchange is not None:
             on_uneven = partial(self._on_uneven, progress)
             in_step = InStep(
-                self._exchange, lambda: progress.start.epoch, on_uneven, fills_in=terms.fills_in
+                self._exchange,
+                lambda: progress.start.epoch,
+                self._lengths,
+                on_uneven,
+                fills_in=terms.fills_in,
             )
             steps = in_step.steps(steps)
         with closing(steps):
@@ -324,7 +403,7 @@ class Loader(torch.utils.data.IterableDataset[Any]):
 
     def _own_steps(self, progress: Progress) -> Steps:
         """A generator, so that the other ranks hear of a failure to start as of any other."""
-        with self._begin(progress) as run:
+        with self._running(progress) as run:
             if not progress.start.ended:
                 yield from alone(run)
 

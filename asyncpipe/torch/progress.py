@@ -13,6 +13,7 @@ class Progress:
         self.terms, self._length, self.steps = terms, length, start.steps_out_of(length)
         self.start = start._replace(steps=self.steps, length=length)
         self._ended = False
+        self.is_closed = False  # The loop has ended or been left.
         self._at_start: States = list
         self._states: States | None = None  # Past the latest step.
         self._previous: States | None = None

@@ -7,7 +7,6 @@ from collections import UserDict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
-from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from asyncpipe.core.errors import PipelineError, StateError
 from asyncpipe.cuda.leaves import as_tensors, map_arrays
 from asyncpipe.run import Run
 from asyncpipe.torch.exchange import Delivery, Exchange, Message, Messages, rank_and_count
+from asyncpipe.torch.lengths import Lengths
 from asyncpipe.torch.position import RankState
 
 _FAILED, _ENDED, _READY = range(3)
@@ -40,14 +40,8 @@ Steps = Generator[Step, None, None]
 def alone(run: Run[Any]) -> Steps:
     rank, count = rank_and_count()
     for element in run:
-        yield Step(to_tensors(element), partial(_own_only, rank, count, lazy_state(run)))
+        yield Step(to_tensors(element), partial(_own_only, rank, count, run._lazy_state()))
         del element
-
-
-def lazy_state(run: Run[Any]) -> Callable[[], dict[str, Any]]:
-    """`run.state_dict()` as it is now, worked out only if it is asked for."""
-    received = run._count - length_hint(run._items)
-    return partial(run._passes[0].save, run._after and (run._after, received - 1))
 
 
 def own_states(state: Callable[[], dict[str, Any]]) -> list[RankState]:
@@ -127,12 +121,15 @@ class InStep:
         self,
         exchange: Exchange,
         get_epoch: Callable[[], int],
+        lengths: Lengths,
         on_uneven: Callable[[int, int], None],
         *,
         fills_in: bool,
     ) -> None:
         self._exchange = exchange
         self._get_epoch = get_epoch
+        self._lengths = lengths
+        self._length: int | None = None  # This rank's, as its run has found it.
         self._on_uneven = on_uneven  # Given the rank that ran out first, and the steps taken.
         self._fills_in = fills_in  # Such a rank repeats an element, until all have run out.
         self._rank, self._count = rank_and_count()
@@ -151,7 +148,7 @@ class InStep:
                 element, taken = offer.element if has_own else filler, taken + 1
                 filler = element if self._fills_in else None
                 offer = self._offer(own)
-                yield Step(element, partial(self._states, messages), messages.numbers)
+                yield Step(element, partial(self._states, messages), messages.rows)
                 del element
         finally:
             own.close()
@@ -161,15 +158,21 @@ class InStep:
         send = self._exchange.send
         try:
             step = next(own, None)
+            if self._length is None:
+                self._length = self._lengths.to_send()
         except Exception as error:
             return _Offer(None, error, send(partial(Message, _FAILED)))
         if step is None:
-            return _Offer(None, None, send(partial(Message, _ENDED, self._get_epoch())))
-        return _Offer(step.element, None, send(partial(self._write, self._get_epoch(), step)))
+            return _Offer(
+                None, None, send(partial(Message, _ENDED, self._get_epoch(), 0, self._length))
+            )
+        return _Offer(
+            step.element, None, send(partial(self._write, self._get_epoch(), self._length, step))
+        )
 
-    def _write(self, epoch: int, step: Step) -> Message:
+    def _write(self, epoch: int, length: int, step: Step) -> Message:
         state = json.dumps(step.states()[self._rank]).encode()
-        return Message(_READY, epoch, rows_in(step.element), state)
+        return Message(_READY, epoch, rows_in(step.element), length, state)
 
     def _settle(self, offer: _Offer) -> Messages:
         messages = offer.delivery.receive()
@@ -183,6 +186,7 @@ class InStep:
                 f"the ranks are in different epochs, {earliest} and {latest}: "
                 "call set_epoch with the same number on each"
             )
+        self._lengths.of_ranks = messages.lengths
         return messages
 
     def _states(self, messages: Messages) -> list[RankState]:

@@ -1,5 +1,6 @@
 import importlib.util
 import itertools
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -169,6 +170,86 @@ def saves_after_fit_and_without_a_state():
 
 def test_saving_after_fit_and_without_a_state(launch):
     launch(saves_after_fit_and_without_a_state, 1)
+
+
+def fit_and_resume(make_loader, first_options, rest_options, make_other=None):
+    """What two jobs trained on. The second resumes from the first one's latest checkpoint."""
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    saver = ModelCheckpoint(tempfile.mkdtemp(dir=".") if support.place()[0] == 1 else "saved")
+    first, rest = make_module(make_loader), make_module(make_other or make_loader)
+    callbacks = [saver, *first_options.pop("callbacks", [])]
+    make_trainer(enable_checkpointing=True, callbacks=callbacks, **first_options).fit(first)
+    make_trainer(**rest_options).fit(rest, ckpt_path=saver.best_model_path)
+    return first.trained + rest.trained
+
+
+def finishes_the_epoch(sized):
+    expected = support.unbroken(sized, *support.place())
+    make = partial(support.training, sized)
+    assert fit_and_resume(make, {"max_steps": 3}, {}) == expected
+    if support.place()[0] > 1:
+        return
+    for steps in 9, 13:
+        assert fit_and_resume(make, {"max_steps": steps}, {}) == expected
+    reloading = {"reload_dataloaders_every_n_epochs": 1}
+    assert fit_and_resume(make, {"max_steps": 13}, reloading) == expected
+
+    def stop(trainer, hook):  # As `max_time` and early stopping do.
+        trainer.should_stop = trainer.global_step == 4
+
+    assert fit_and_resume(make, {"callbacks": [saving(stop)]}, {}) == expected
+    limited = {"limit_train_batches": 2}
+    trained = fit_and_resume(make, {"max_epochs": 1, **limited}, limited)
+    assert trained == [batch for step, batch in enumerate(expected) if step % 9 < 2]
+
+
+@pytest.mark.parametrize("sized", [True, False], ids=["sized", "unsized"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_epoch_that_was_cut_short_is_finished(launch, ranks, sized):
+    launch(finishes_the_epoch, ranks, sized=sized)
+
+
+def resumes_between_epochs():
+    pipes = []
+
+    def unseeded():
+        pipes.append(ap.range(12).shuffle().map(support.example).batch(3))
+        return Loader(pipes[-1])
+
+    trained = fit_and_resume(unseeded, {"max_epochs": 1}, {})
+    assert trained == [support.ids(x) for n in range(3) for x in pipes[0].iterate(epoch=n)]
+
+    other, warning = partial(support.training, True), "the last cannot be finished"
+    for options, steps in ({"max_epochs": 1}, 4), ({"max_steps": 2}, 2):
+        assert warning not in Path("log-0").read_text()
+        trained = fit_and_resume(unseeded, options, {}, other)
+        assert trained[steps:] == support.unbroken(True, 1, 0)[9:]
+    assert warning in Path("log-0").read_text()
+
+
+def test_drawn_seeds_outlast_an_epochs_end_and_the_data_may_change_there(launch):
+    launch(resumes_between_epochs, 1)
+
+
+def trains_under_fabric():
+    import lightning
+
+    ranks, rank = support.place()
+    fabric = lightning.Fabric(accelerator="cpu", devices=ranks, strategy="ddp")
+    fabric.launch()
+    loader, expected = support.training(True), support.unbroken(True, ranks, rank)
+    loader.set_epoch(0)
+    assert support.ids(fabric.to_device(next(iter(loader)))) == expected[0]
+    fabric.save("fabric.ckpt", {"loader": loader})
+    fabric.load("fabric.ckpt", {"loader": (resumed := support.training(True))})
+    assert list(map(support.ids, resumed)) == expected[1:4]
+    with pytest.raises(TypeError, match="DataLoader"):
+        fabric.setup_dataloaders(loader)
+
+
+def test_fabric(launch):
+    launch(trains_under_fabric, 2)
 
 
 def hand_overs():
