@@ -61,6 +61,8 @@ def to_tensors(element: Any) -> Any:
     kind = type(element)  # The usual kinds come first, since this is a part of every step.
     if kind is np.ndarray and element.dtype in _SHAREABLE and _is_plain(element):
         return torch.from_numpy(element)
+    if kind is torch.Tensor:
+        return element
     if kind is dict:
         return {key: to_tensors(value) for key, value in element.items()}
     if kind is tuple:

@@ -232,6 +232,35 @@ def test_drawn_seeds_outlast_an_epochs_end_and_the_data_may_change_there(launch)
     launch(resumes_between_epochs, 1)
 
 
+def trains_on_growing_files():
+    ranks, rank = support.place()
+
+    def add_file(folder, number):
+        rows = range(12 * number, 12 * number + 12)
+        Path(folder, f"{number}.jsonl").write_text("".join(f"{row}\n" for row in rows))
+
+    def grow(folder, trainer, hook):
+        if hook == "epoch":
+            add_file(folder, trainer.current_epoch + 1)
+
+    for reloads, steps in (1, 4 + 8), (0, 4 + 4):
+        (folder := Path(f"files-{rank}-{reloads}")).mkdir()
+        add_file(folder, 0)
+        rows = ap.read_jsonl(folder, index=f"index-{rank}-{reloads}").shard(ranks, rank)
+        loader = Loader(rows.map(support.example).batch(3), uneven="stop")
+        assert "it had planned" not in Path(f"log-{rank}").read_text()
+        options = {"max_epochs": 2, "reload_dataloaders_every_n_epochs": reloads}
+        trainer = make_trainer(callbacks=[saving(partial(grow, folder))], **options)
+        trainer.fit(module := make_module(lambda loader=loader: loader))
+        assert len(module.trained) == steps // ranks
+    assert "it had planned" in Path(f"log-{rank}").read_text()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_length_follows_the_files(launch, ranks):
+    launch(trains_on_growing_files, ranks)
+
+
 def trains_under_fabric():
     import lightning
 

@@ -136,3 +136,22 @@ def states_of_two_ranks():
 
 def test_the_states_of_two_ranks(launch):
     launch(states_of_two_ranks, 2)
+
+
+def follows_its_files():
+    ranks, rank = support.place()
+    if ranks > 1:
+        dist.init_process_group("gloo")
+    (folder := Path(f"files-{rank}")).mkdir()
+    rows = ap.read_lines(folder, index=f"index-{rank}").shard(ranks, rank)
+    loader = Loader(rows, uneven="stop")
+    for epoch in range(3):
+        (folder / f"{epoch}.txt").write_text("a\nb\nc\nd\n")
+        steps = 4 * (epoch + 1) // ranks
+        assert ranks > 1 or len(loader) == steps
+        assert [len(loader) for _ in loader] == [steps] * steps
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_length_follows_the_files(launch, ranks):
+    launch(follows_its_files, ranks)
