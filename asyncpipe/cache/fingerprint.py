@@ -14,8 +14,10 @@ import sysconfig
 import types
 from collections import ChainMap
 from collections.abc import Iterator, MappingView, MutableMapping
+from contextlib import suppress
 from functools import cache, reduce
 from itertools import chain
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ from asyncpipe.core.locations import identity, is_web
 from asyncpipe.core.node import Node, Plan, describe
 from asyncpipe.cuda.leaves import is_tensor
 from asyncpipe.storage.config import File, Storage
+from asyncpipe.storage.paths import version_of
 
 _PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _DEEPEST = 100_000
@@ -43,6 +46,7 @@ class Scheme:
 
     as_text = _PLAIN - {bytes}  # Bytes may be a whole table, whose text is four times its size.
     counts_environment = True  # The variables that the user's code reads by name.
+    counts_files = True  # The versions of local ones that it names.
     counts_libraries = True  # The versions of those that it refers to.
 
     def parts_of(self, node: Node) -> list[Any]:
@@ -239,37 +243,56 @@ class _Hasher:
         self._found.note_module(fn.__module__)
         yield fn.__qualname__ if is_ours else fn.__code__
         yield [fn.__defaults__, self._scheme.keywords_of(fn) if is_ours else fn.__kwdefaults__]
-        for cell in fn.__closure__ or ():
-            try:
-                yield cell.cell_contents
-            except ValueError:
-                yield None
+        cells = list(map(content_of, fn.__closure__ or ()))
+        yield from cells
         if not (is_ours or is_installed(fn.__code__.co_filename)):
-            yield [vars(fn), self._globals(fn.__code__, fn.__globals__)]
+            bound = [*cells, *(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+            yield [vars(fn), self._globals(fn.__code__, fn.__globals__, bound)]
 
     def _generator_parts(self, code: types.CodeType, frame: Any) -> Iterator[Any]:
         yield code
         if frame is not None:
             yield [frame.f_lasti, dict(frame.f_locals)]
             if not is_installed(code.co_filename):
-                yield self._globals(code, frame.f_globals)
+                yield self._globals(code, frame.f_globals, [*frame.f_locals.values()])
 
-    def _globals(self, code: types.CodeType, scope: dict[str, Any]) -> list[Any]:
-        """The constants and helpers of the user's own module."""
+    def _globals(self, code: types.CodeType, scope: dict[str, Any], bound: list[Any]) -> list[Any]:
+        """The constants and helpers of the user's own module, and what these or `bound` name."""
         names = _names(code)
         self._found.names |= names
         values = [scope[name] for name in sorted(names & scope.keys())]
+        bound = values + bound
         if self._scheme.counts_environment:
-            values += environment_of(code, values).items()
+            values += environment_of(code, bound).items()
+        if self._scheme.counts_files:
+            values += _versions_of_files([*_constants(code), *bound])
         return values
+
+
+def content_of(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has no value yet.
+        return None
+
+
+def _versions_of_files(values: list[Any]) -> list[str]:
+    """Of those that are paths of regular files, such as a vocabulary that a function loads."""
+    versions = []
+    for value in values:
+        with suppress(OSError, ValueError):
+            if isinstance(value, str | PurePath) and stat.S_ISREG(
+                (status := os.stat(value)).st_mode
+            ):
+                versions.append(version_of(status))
+    return versions
 
 
 def environment_of(code: types.CodeType, values: list[Any]) -> dict[str, str]:
     """The variables that are set, and that the code may read by a name in it or in `values`."""
     if _READS_ENVIRONMENT.isdisjoint(_names(code)):
         return {}
-    constants = [constant for each in nested_code(code) for constant in each.co_consts]
-    texts = {value for value in [*constants, *values] if type(value) is str}
+    texts = {value for value in [*_constants(code), *values] if type(value) is str}
     return {name: os.environ[name] for name in sorted(texts & set(os.environ))}
 
 
@@ -279,6 +302,10 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             yield from nested_code(inner)
+
+
+def _constants(code: types.CodeType) -> list[Any]:
+    return [constant for each in nested_code(code) for constant in each.co_consts]
 
 
 def _names(code: types.CodeType) -> set[str]:

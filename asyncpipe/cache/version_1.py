@@ -61,7 +61,7 @@ def hash_of(source: Node, key: Any, versions: dict[Node, list[str]]) -> str:
 
 class _Version1(Scheme):
     as_text = Scheme.as_text | {bytes}
-    counts_environment = counts_libraries = False
+    counts_environment = counts_files = counts_libraries = False
 
     def parts_of(self, node: Node) -> list[Any]:
         return [*super().parts_of(node)[:2], *_content_and_inputs(node)]

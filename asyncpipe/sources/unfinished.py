@@ -1,9 +1,11 @@
-"""Refuses to list a folder whose `write` has not ended, since its rows are then too few."""
+"""Refuses to list a folder whose `write` has not ended, or whose parts are not all there."""
 
 import contextlib
+import glob
 import json
 import posixpath
 import re
+from collections import Counter
 from typing import Any
 
 from asyncpipe.core.errors import StateError, StorageError
@@ -16,31 +18,41 @@ _PART = re.compile(r"(.*)/part-(?:\d{5,}-)?\d{8,}\.[a-z0-9.]+")
 
 def refuse_unfinished(files: list[File]) -> None:
     """This blocks. Parts without their records are ordinary files, and pass."""
-    folders = {
+    folders = Counter(
         File(match[1], file.storage)
-        for file in files
+        for file in set(files)
         if "/part-" in file and not is_web(file) and (match := _PART.fullmatch(file))
-    }
-    for folder in sorted(folders):
+    )
+    for folder, listed in sorted(folders.items()):
         with contextlib.suppress(StorageError, ValueError, LookupError):
-            if ranks := _unfinished_ranks(folder):
+            if reason := _what_is_missing(folder, listed):
                 raise StateError(
-                    f"{shown(folder)} lacks rows, because its write has not finished on ranks "
-                    f"{ranks[:20]}. Wait for it, or run it again. To read the parts that are "
+                    f"{shown(folder)} lacks rows, because {reason}. To read the parts that are "
                     "there, name them in a list or a brace range, with no wildcard"
                 )
 
 
-def _unfinished_ranks(folder: File) -> list[int]:
+def _what_is_missing(folder: File, listed: int) -> str | None:
     job = _load(File(f"{folder}/_asyncpipe/job", folder.storage))
-    records = listing.resolve(listing.parse(f"{folder}/_asyncpipe/*/*.commit", folder.storage))
+    records = _matches(folder, "_asyncpipe/*/*.commit")
     last = {int(posixpath.basename(posixpath.dirname(file))): file for file in records}
-    return [rank for rank in range(job["ranks"]) if rank not in last or _goes_on(_load(last[rank]))]
+    ends = {rank: _load(file) for rank, file in last.items()}
+    if any(record["is_endless"] for record in ends.values()):
+        return None
+    # The record of a rank's end has no part.
+    if ranks := [rank for rank in range(job["ranks"]) if rank not in ends or ends[rank]["staged"]]:
+        return f"its write has not finished on ranks {ranks[:20]}. Wait for it, or run it again"
+    written = len(records) - len(ends)
+    # A glob may have picked only some of them.
+    if listed < written and (present := len(_matches(folder, "part-*"))) < written:
+        return (
+            f"only {present} of its {written} parts are there. If that is meant, delete _asyncpipe"
+        )
+    return None
 
 
-def _goes_on(record: Any) -> bool:
-    """The record of the end has no part."""
-    return record["staged"] is not None and not record["is_endless"]
+def _matches(folder: File, pattern: str) -> list[File]:
+    return listing.resolve([listing.Glob(f"{glob.escape(folder)}/{pattern}", folder.storage)])
 
 
 def _load(file: File) -> Any:

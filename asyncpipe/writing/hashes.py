@@ -18,6 +18,7 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
 class _JobScheme(Scheme):
+    counts_files = False  # A log that a function appends to differs by the next run.
     counts_libraries = False  # An upgrade does not make another job of one that has been done.
 
     def parts_of_array(self, array: Any) -> list[Any] | None:

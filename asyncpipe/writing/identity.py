@@ -2,7 +2,7 @@
 
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -14,17 +14,21 @@ import numpy as np
 from asyncpipe.calls.node import function_name
 from asyncpipe.core.chunk import Chunk, State, Stream, constant
 from asyncpipe.core.context import Context
-from asyncpipe.core.locations import digest, identity, is_local
+from asyncpipe.core.locations import digest, is_local
 from asyncpipe.core.node import Node
 from asyncpipe.core.threads import off_loop
+from asyncpipe.core.traits import Needs
 from asyncpipe.core.tree import leaves
+from asyncpipe.run import Run
 from asyncpipe.sources.arrays import FromArrays
-from asyncpipe.sources.files import UNREAD, file_versions
+from asyncpipe.sources.files import UNREAD, file_versions, tag_of
 from asyncpipe.sources.stored_arrays import Reader, StoredArray
 from asyncpipe.storage import local
 from asyncpipe.storage.config import File
 from asyncpipe.writing.hashes import SAMPLES, hash_of, map_behind
 from asyncpipe.writing.references import Named, hashes_of
+
+_Hashing = Callable[[Context, list[File]], Awaitable[str | None]]
 
 _MOST_REMOTE = 4096  # Files that are asked for their versions.
 _MOST_HASHED_FILES, _MOST_HASHED_BYTES = 1024, 64 << 20
@@ -41,6 +45,14 @@ def rank_of(node: Node) -> tuple[int, int]:
     for count, index in node.traits.shards:
         ranks, rank = ranks * count, rank * count + index
     return ranks, rank
+
+
+def shared_order(node: Node) -> str:
+    """A hash of the stages before `shard`, in which all ranks must agree."""
+    shards = [each for each in node.walk() if each.kind == "shard"]
+    return digest(
+        [each.source.signature(Needs()) for each in shards if not each.source.traits.shards]
+    )
 
 
 class Identity:
@@ -133,7 +145,7 @@ async def hash_of_files(context: Context, files: list[File]) -> str | None:
     versions += await file_versions(context, remote[:: len(remote) // _MOST_REMOTE + 1])
     if set(versions) == {UNREAD}:
         return None
-    return await off_loop(lambda: digest(list(map(identity, files)), versions))
+    return await off_loop(lambda: digest(tag_of(files), versions))
 
 
 def _local_and_remote(files: list[File]) -> tuple[list[File], list[File]]:
@@ -152,16 +164,26 @@ def _hashes_if_small(files: list[File]) -> list[str]:
     return []
 
 
-class Inputs(Node):
-    """Gives the hash of a pipeline's files as its one element, without running that."""
+async def hash_of_names(context: Context, files: list[File]) -> str:
+    return await off_loop(tag_of, files)
+
+
+def look_at_files(node: Node, hash_with: _Hashing) -> str | None:
+    """Outside a run, so it blocks. None if the input has gone, as that of a finished job may."""
+    found = list(Run[str | None](_Looking(node, hash_with), 0, None, None))
+    return found[0] if found else None
+
+
+class _Looking(Node):
+    """Gives a hash of a pipeline's files as its one element, without running that."""
 
     kind = "write"
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, hash_with: _Hashing) -> None:
         super().__init__()
-        self._node = node
+        self._node, self._hash_with = node, hash_with
 
     async def run(self, context: Context, state: State) -> Stream:
-        with suppress(OSError):  # The input of a finished job may well have been deleted.
-            if found := await hash_of_files(context, await files_of(context, self._node)):
-                yield Chunk([found], partial(constant, None))
+        with suppress(OSError):
+            found = await self._hash_with(context, await files_of(context, self._node))
+            yield Chunk([found], partial(constant, None))

@@ -20,7 +20,7 @@ from asyncpipe.writing import bucket, encoders, resuming
 from asyncpipe.writing.destination import Destination
 from asyncpipe.writing.disk import Disk
 from asyncpipe.writing.filling import Filler, Limits, Part
-from asyncpipe.writing.identity import Identity, rank_of
+from asyncpipe.writing.identity import Identity, hash_of_names, look_at_files, rank_of, shared_order
 from asyncpipe.writing.journal import Job, Journal, Record
 from asyncpipe.writing.parts import End, Parts
 from asyncpipe.writing.signals import deferring_signals, until_passed_on
@@ -105,6 +105,8 @@ class Writing:
         encoder = encoders.load(self._format)(self._compression, rank if ranks > 1 else None)
         identity = self._identity = Identity(node)
         job = Job(self._format, self._compression, ranks, identity.sources)
+        if ranks > 1:
+            job = job._replace(order=shared_order(node), files=look_at_files(node, hash_of_names))
         journal = self._journal = Journal(self._destination, job, rank, encoder.suffix)
         journal.read()
         self._record = Record(

@@ -20,6 +20,7 @@ from typing import IO, Any, NamedTuple
 
 from asyncpipe.core.errors import StateError
 from asyncpipe.index.written import sidecar_name
+from asyncpipe.storage.folders import is_data_file, is_data_folder
 from asyncpipe.writing.destination import Destination
 
 FORMAT_VERSION = 1
@@ -35,6 +36,9 @@ class Job(NamedTuple):
     compression: str | None
     ranks: int
     sources: str
+    # With several ranks: what they share out, and the names of the files unless those have gone.
+    order: str | None = None
+    files: str | None = None
 
 
 class Record(NamedTuple):
@@ -93,9 +97,11 @@ class Journal:
             self.last = self._record(max(numbers))
             self.parts = max(numbers) + (not self.is_finished)
         names = list(map(self.part_name, range(self.parts)))
-        others = set(files).difference(names).union(folders) - {"lost+found"}
-        # Readers pass over hidden names, and so may we.
-        strangers = [name for name in others if not name.startswith(("_", "."))]
+        # What readers pass over may stay.
+        strangers = [
+            *filter(is_data_file, set(files) - set(names)),
+            *filter(is_data_folder, folders),
+        ]
         if strangers := [name for name in strangers if not (job and self._is_a_peers(name))]:
             raise self.refusal(f"it holds {min(strangers)!r}, which this job did not write")
         present = set(files)
@@ -119,6 +125,15 @@ class Journal:
             raise self.refusal(
                 f"its job has {found.ranks} ranks and this one has {job.ranks}, but a job can go "
                 "on only with as many ranks as it began with"
+            )
+        if found.order != job.order:
+            raise self.refusal(
+                "its job began with other stages or seeds before shard(), and ranks must agree"
+            )
+        if found.files != job.files and None not in (found.files, job.files):
+            raise self.refusal(
+                "the input files have changed since its job began, so the ranks would share out "
+                "different rows"
             )
         self._is_claimed = True
 

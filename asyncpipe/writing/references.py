@@ -10,12 +10,12 @@ import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from asyncpipe.cache.fingerprint import (
+    content_of,
     environment_of,
     is_installed,
     is_special_method,
@@ -117,10 +117,7 @@ def _variables(function: types.FunctionType) -> Iterator[Named]:
     steps = [step for each in nested_code(code) for step in dis.get_instructions(each)]
     read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     variables = {name: scope[name] for name in sorted(read & scope.keys())}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        variables[name] = None
-        with suppress(ValueError):  # The variable has no value yet.
-            variables[name] = cell.cell_contents
+    variables |= zip(code.co_freevars, map(content_of, function.__closure__ or ()), strict=True)
     attributes = sorted({name for each in nested_code(code) for name in each.co_names})
     for name, value in variables.items():
         yield from _through_modules(name, value, attributes, set())

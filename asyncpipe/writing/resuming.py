@@ -4,10 +4,9 @@ import logging
 from itertools import zip_longest
 
 from asyncpipe.core.node import Node
-from asyncpipe.run import Run
 from asyncpipe.sources.on_done import OnDone
 from asyncpipe.sources.queue import FromQueue
-from asyncpipe.writing.identity import Identity, Inputs
+from asyncpipe.writing.identity import Identity, hash_of_files, look_at_files
 from asyncpipe.writing.journal import Journal
 
 logger = logging.getLogger("asyncpipe")
@@ -59,9 +58,7 @@ def check(node: Node, journal: Journal, identity: Identity) -> None:
             logger.warning("%s goes on, though %s has changed since its last part", folder, changed)
     elif changed:
         raise journal.refusal(f"it holds another job's output, since {changed} has changed")
-    elif last.inputs and any(
-        inputs != last.inputs for inputs in Run[str](Inputs(node), 0, None, None)
-    ):
+    elif last.inputs and look_at_files(node, hash_of_files) not in (last.inputs, None):
         raise journal.refusal("its job is finished, but the input files have changed since")
     elif is_live(node):
         logger.warning("%s is finished already, so nothing is taken from the source", folder)

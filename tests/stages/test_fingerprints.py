@@ -5,6 +5,7 @@ import enum
 import functools
 import operator
 import os
+import pathlib
 import typing
 
 import numpy as np
@@ -126,3 +127,17 @@ def test_an_upgrade_of_a_library_changes_the_fingerprint(monkeypatch, fn):
     before = fingerprint(fn, keyed=True), fingerprint(operator.neg)
     monkeypatch.setattr(np, "__version__", "99")
     assert fingerprint(fn, keyed=True) != before[0] and fingerprint(operator.neg) == before[1]
+
+
+@pytest.mark.parametrize("spelling", ["constant", "variable", "default"])
+def test_a_cache_follows_a_file_that_a_function_names(tmp_path, monkeypatch, spelling):
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "words.txt"
+    functions = {
+        "constant": lambda _: pathlib.Path("words.txt").read_text(),
+        "variable": lambda _: path.read_text(),
+        "default": lambda _, name=str(path): pathlib.Path(name).read_text(),
+    }
+    for text in "one", "three":
+        path.write_text(text)
+        assert list(ap.range(1).map(functions[spelling]).cache("cache")) == [text]

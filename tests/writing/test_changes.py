@@ -186,3 +186,26 @@ def test_another_process_passes_with_its_own_clients_but_not_with_other_weights(
 
     assert run("0") == run("0") == ""
     assert "since model has changed" in run("1")
+
+
+def test_ranks_must_share_out_one_order(tmp_path):
+    ap.range(10).shuffle(seed=0).shard(2, 0).write(tmp_path, "jsonl")
+    with pytest.raises(ap.StateError, match="seeds before shard"):
+        ap.range(10).shuffle(seed=1).shard(2, 1).write(tmp_path, "jsonl")
+    ap.range(10).shuffle(seed=0).shard(2, 1).shuffle(3, seed=1).write(tmp_path, "jsonl")
+    assert sorted(ap.read_jsonl(tmp_path)) == list(range(10))
+
+
+def test_ranks_must_share_out_the_same_files(tmp_path):
+    def write(rank):
+        return ap.read_lines(f"{tmp_path}/*.txt").shard(2, rank).write(tmp_path / "out", "jsonl")
+
+    for name in "bc":
+        (tmp_path / f"{name}.txt").write_text(name)
+    files = write(0)
+    (tmp_path / "a.txt").write_text("a")
+    with pytest.raises(ap.StateError, match="input files have changed"):
+        write(1)
+    for name in "abc":
+        (tmp_path / f"{name}.txt").unlink()
+    assert write(0) == files

@@ -1,4 +1,6 @@
 import asyncio
+import os
+import shutil
 
 import pytest
 
@@ -45,3 +47,13 @@ async def test_the_folder_of_a_queue_can_be_read_at_any_time(tmp_path):
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
+
+
+def test_a_folder_that_has_lost_a_part_is_refused(tmp_path):
+    files = ap.range(6).write(folder := tmp_path / "a [1]", "jsonl", max_rows=2)
+    assert list(ap.read_jsonl(f"{tmp_path}/*/*0.jsonl")) == [0, 1]
+    os.remove(files[1])
+    with pytest.raises(ap.StateError, match="only 2 of its 3 parts"):
+        list(ap.read_jsonl(folder))
+    shutil.rmtree(folder / "_asyncpipe")
+    assert list(ap.read_jsonl(folder)) == [0, 1, 4, 5]
