@@ -184,10 +184,15 @@ def from_memory(shape, how):
         for value in range(n):
             yield value
 
+    def generate():
+        yield from range(n)
+
+    # Only a generator function leaves a digest in the state, so it cannot stand in for a lambda.
+    makers = [agenerate, generate] if n % 2 else [lambda: agenerate(), lambda: iter(range(n))]
     sources = [
         ap.range(n),
         ap.from_iterable(list(range(n))),
-        ap.from_iterable(how.choice([agenerate, lambda: iter(range(n))])),
+        ap.from_iterable(how.choice(makers)),
     ]
     return shape.choice(sources), list(range(n))
 
