@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ Size = tuple[int, int]
 
 # libjpeg's words for pixels that it had to make up. Its other complaints are about form alone.
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of rst", re.IGNORECASE)
+_BITS_PER_SAMPLE = 258  # A TIFF tag.
 
 
 class Box(NamedTuple):
@@ -126,24 +128,55 @@ def decode_raw(image: Encoded) -> NDArray[Any]:
     """The upright values that the file stores, such as palette indices, in their own type."""
     if image.format == "JPEG":
         _stored(image, 8)  # Only to find damage.
-    pixels = _deep_colour(image) if image.format == "PNG" else None
-    if pixels is None:
-        pixels = _by_pillow(image, np.array)
+    pixels = _deep_colour(image) if _has_deep_colour(image) else _by_pillow(image, _as_stored)
     transpose, rows, columns = image.turn
     pixels = pixels.swapaxes(0, 1) if transpose else pixels
     dtype = np.dtype(np.uint8) if pixels.dtype == bool else pixels.dtype.newbyteorder("=")
     return np.ascontiguousarray(pixels[:: -1 if rows else 1, :: -1 if columns else 1], dtype)
 
 
-def _deep_colour(image: Encoded) -> NDArray[Any] | None:
-    """A PNG of 16-bit colours, such as an optical flow, which Pillow would cut to 8 bits."""
-    if (channels := {b"\x10\2": [2, 1, 0], b"\x10\6": [2, 1, 0, 3]}.get(image.data[24:26])) is None:
-        return None
-    cv2 = library("cv2")
-    pixels = cv2.imdecode(np.frombuffer(image.data, np.uint8), cv2.IMREAD_UNCHANGED)
-    if pixels is None:
-        raise ImageError("the PNG image is damaged: its pixels cannot be decoded")
-    return np.take(pixels, channels, axis=2)
+def _as_stored(opened: Any) -> NDArray[Any]:
+    largest, values = _stretched_from(opened), np.array(opened)
+    if largest:
+        values[...] = np.rint(values * (largest / (255 if values.dtype == np.uint8 else 65535)))
+    return values
+
+
+def _stretched_from(opened: Any) -> int:
+    """The largest value that a PGM or PPM declares, if Pillow will stretch it to white; else 0."""
+    if opened.format != "PPM" or opened.mode == "1":
+        return 0
+    decoder, _, _, arguments = opened.tile[0]
+    return 0 if decoder == "raw" else int(arguments[-1])
+
+
+def _has_deep_colour(image: Encoded) -> bool:
+    """Whether it has several channels of 16 bits, as an optical flow does."""
+    if image.format == "PNG":
+        return image.data[24:26] in (b"\x10\2", b"\x10\4", b"\x10\6")
+    if image.format not in ("TIFF", "PPM"):
+        return False
+    with opened_by_pillow(image.data, image.format) as opened:
+        if len(opened.getbands()) == 1:
+            return False
+        if image.format == "TIFF":
+            return 16 in opened.tag_v2.get(_BITS_PER_SAMPLE, ())
+        return _stretched_from(opened) > 255
+
+
+def _deep_colour(image: Encoded) -> NDArray[Any]:
+    """By OpenCV, since Pillow would cut the values to 8 bits."""
+    cv2, pixels = library("cv2"), None
+    with suppress(cv2.error):
+        pixels = cv2.imdecode(np.frombuffer(image.data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None or pixels.shape[:-1] != (image.height, image.width):
+        raise ImageError(f"the {image.format} image is damaged: its pixels cannot be decoded")
+    is_grey = image.format == "PNG" and image.data[25] == 4  # With alpha.
+    values = np.take(pixels, [0, 3] if is_grey else [2, 1, 0, 3][: pixels.shape[2]], axis=2)
+    # OpenCV misreads some of the ways in which a TIFF can lay out its channels.
+    if image.format == "TIFF" and not np.array_equal(values >> 8, _by_pillow(image, np.array)):
+        raise ImageError("the 16-bit channels of this TIFF cannot be read: use tifffile for it")
+    return values
 
 
 def nearest(pixels: NDArray[Any], box: Box, size: Size) -> NDArray[Any]:

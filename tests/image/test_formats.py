@@ -121,7 +121,9 @@ def test_raw_keeps_every_channel_and_bit_and_comes_upright():
     flow = np.random.default_rng(0).integers(0, 1 << 16, (5, 7, 3), np.uint16)
     bits = np.eye(4, dtype=np.uint8)
     for data, expected in [
-        (cv2.imencode(".png", flow[..., ::-1])[1], flow),
+        *((cv2.imencode(kind, flow[..., ::-1])[1], flow) for kind in (".png", ".tiff", ".ppm")),
+        (encode(picture(5, 7), "TIFF"), picture(5, 7)),
+        (encode(picture(5, 7), "PPM"), picture(5, 7)),
         (encode(bits.astype(bool), "PNG"), bits),
     ]:
         np.testing.assert_array_equal(image.decode(data, mode="raw"), expected, strict=True)
@@ -151,3 +153,12 @@ def test_errors_name_the_file_or_the_key(tmp_path):
         with pytest.raises(ImageError) as caught:
             list(pipe)
         assert str(caught.value).startswith(f"{name}: the ")
+
+
+@pytest.mark.parametrize("largest", [1, 20, 254, 255, 1023, 65535])
+def test_raw_does_not_stretch_a_pgm_to_white(largest):
+    values = np.linspace(0, largest, 256).astype(">u2" if largest > 255 else "u1").reshape(8, 32)
+    binary = b"P5 32 8 %d\n%b" % (largest, values.tobytes())
+    text = f"P2 32 8 {largest}\n{' '.join(map(str, values.ravel()))}\n".encode()
+    for data in binary, text:
+        assert np.array_equal(image.decode(data, mode="raw"), values)
