@@ -15,7 +15,7 @@ _SUFFIX = re.compile(r"\.\d*[a-z]\w*$", re.IGNORECASE)
 _COMPANION = re.compile(
     r"(readme|licen[cs]e|copying|citation|changelog)(\.(md|txt|rst|cff))?"
     r"|thumbs\.db|desktop\.ini|(md5|sha\d+)sums(\.txt)?|dataset_(info|infos|dict)\.json"
-    r"|.*(\.(crc|md5|sha1|sha256|sha512)|_\$folder\$)",
+    r"|.*(\.(crc|md5|sha1|sha256|sha512|index)|_\$folder\$)",
     re.IGNORECASE,
 )
 # Other names with an underscore are data: cameras write _DSC0001.JPG.
