@@ -6,6 +6,7 @@
 Stop it at any time, and start it again with the same folder. It needs the `transformers` extra.
 """
 
+import os
 import sys
 
 import numpy as np
@@ -48,6 +49,7 @@ if __name__ == "__main__":
         train_dataset=Loader(batches(ap.range(500).shuffle(seed=0), args), uneven="stop"),
         eval_dataset=Loader(batches(ap.range(500, 575), args), uneven="keep"),
     )
+    os.makedirs(args.output_dir, exist_ok=True)  # The Trainer makes it on rank 0 alone.
     trainer.train(resume_from_checkpoint=get_last_checkpoint(args.output_dir))
     loss = trainer.evaluate()["eval_loss"]
     if trainer.is_world_process_zero():

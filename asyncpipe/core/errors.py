@@ -47,7 +47,8 @@ class ElementError(PipelineError, ValueError):
 class StateError(PipelineError):
     """A run cannot be saved or resumed exactly, or `write` cannot go on in its folder.
 
-    The message says why. This state, for instance, is from another seed:
+    Reading a folder whose `write` has not finished raises it too. The message says why. This state,
+    for instance, is from another seed:
 
         state = ap.range(9).shuffle(seed=0).iterate().state_dict()
         ap.range(9).shuffle(seed=1).iterate(state=state)
