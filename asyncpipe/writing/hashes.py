@@ -14,6 +14,7 @@ from asyncpipe.core.locations import identity
 
 SAMPLES = 32
 _HASHED_AT_ONCE = 64
+_BYTES_AT_ONCE = 256 << 10
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
@@ -22,10 +23,11 @@ class _JobScheme(Scheme):
     counts_libraries = False  # An upgrade does not make another job of one that has been done.
 
     def parts_of_array(self, array: Any) -> list[Any] | None:
-        """A memory map may be larger than all that the job reads of it."""
+        """A memory map is only sampled, since it may be larger than all that the job reads."""
+        parts = [str(array.dtype), array.shape]
         if (mapped := map_behind(array)) is None or array.size <= SAMPLES:
-            return None
-        parts = [array.shape, array.flat[:: array.size // SAMPLES].copy().view(np.ndarray)]
+            return [*parts, _checksum(array)]
+        parts.append(_checksum(array.flat[:: array.size // SAMPLES]))
         with suppress(OSError, TypeError):  # The file has gone, or never had a name.
             parts.append(os.stat(mapped.filename).st_mtime_ns)
         return parts
@@ -37,6 +39,15 @@ class _StrictScheme(_JobScheme):
             raise TypeError(
                 "what holds a lock is a client or a counter, and differs in each process"
             )
+
+
+def _checksum(array: Any) -> int:
+    """Many times quicker than the hash of a fingerprint. Slices keep the copies small."""
+    array, total = np.atleast_1d(array), 0
+    step = max(1, _BYTES_AT_ONCE * len(array) // max(1, array.nbytes))
+    for start in range(0, len(array), step):
+        total = google_crc32c.extend(total, array[start : start + step].tobytes())
+    return total
 
 
 def map_behind(array: Any) -> Any:
