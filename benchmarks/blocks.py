@@ -4,6 +4,7 @@ A block is a dict of equally long arrays.
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 
@@ -89,6 +90,24 @@ def shuffled_batches(blocks, size, window):
     for block in regrouped(blocks, size, window):
         order = rng.permutation(length(block))
         yield from _cut({name: column.take(order, axis=0) for name, column in block.items()}, size)
+
+
+def as_collated(batches):
+    """What a collate makes of rows as dicts: 64-bit numbers, in arrays that share no memory."""
+    wide = {"i": np.int64, "u": np.int64, "f": np.float64}
+    for batch in batches:
+        yield {name: x.astype(wide.get(x.dtype.kind, x.dtype)) for name, x in batch.items()}
+
+
+def indexed_window(block):
+    """As many rows like these as `shuffle()` mixes at a time over an index."""
+    return (128 << 20) // sum(column[:1].nbytes for column in block.values())
+
+
+def like_indexed(blocks, size):
+    """The work of `shuffle().batch(size)` over an index, except that files are taken in order."""
+    first = next(blocks)
+    return as_collated(shuffled_batches(chain([first], blocks), size, indexed_window(first)))
 
 
 def packed_batches(token_arrays, eos, row, size):

@@ -87,6 +87,22 @@ def dicts_with_pyarrow(n):
     return lambda: chain.from_iterable(chain.from_iterable(map(rows, paths)))
 
 
+@arrow.aside("pyarrow, checked and with async for")
+def dicts_like_ours(n):
+    """It too survives a damaged file or one that is cut short, and is iterated on a loop."""
+    import pyarrow as pa
+
+    async def rows(paths):
+        for path in paths:
+            with pa.OSFile(path) as file:
+                for batch in pa.ipc.open_stream(file):
+                    batch.validate(full=True)
+                    for row in batch.to_pylist():
+                        yield row
+
+    return partial(rows, streams(n))
+
+
 feathers = partial(saved_as, "feather", save_feather, "clicks-parquet")
 feather = row_of(
     "feather",
@@ -104,15 +120,23 @@ def through_a_buffer(n):
     return ap.read_arrow(feathers(n)).shuffle(SHUFFLE, seed=0).batch(4096)
 
 
-@feather.peer("pyarrow and NumPy", best=True)
-def clicks_with_pyarrow(n):
+def feather_blocks(paths):
     from pyarrow.feather import read_table
 
-    def batches(paths):
-        tables = blocks.read_ahead(blocks.from_arrow(read_table(path)) for path in paths)
-        return blocks.shuffled_batches(tables, 4096, SHUFFLE)
+    return blocks.read_ahead(blocks.from_arrow(read_table(path)) for path in paths)
 
-    return partial(batches, feathers(n))
+
+@feather.peer("pyarrow and NumPy", best=True)
+def clicks_with_pyarrow(n):
+    """It mixes a fifth as many rows as the index does, and its batches are views of them."""
+    paths = feathers(n)
+    return lambda: blocks.shuffled_batches(feather_blocks(paths), 4096, SHUFFLE)
+
+
+@feather.aside("pyarrow and NumPy, the same window and batches")
+def like_for_like(n):
+    paths = feathers(n)
+    return lambda: blocks.like_indexed(feather_blocks(paths), 4096)
 
 
 def vectors_of(table):

@@ -78,6 +78,15 @@ def enter_pyarrow(row, read, paths, batch):
         return lambda: in_batches(read(files), batch)
 
 
+def enter_like_indexed(row, paths, batch):
+    """The others mix `SHUFFLE` rows at a time, and their batches are views of those."""
+
+    @row.aside("pyarrow, the same window and batches", needs="pyarrow")
+    def by_hand(n):
+        files = paths(n)
+        return lambda: blocks.like_indexed(blocks.read_ahead(blocks.parquet_blocks(files)), batch)
+
+
 def enter_tf_data(row, types, paths, batch):
     """It cannot parse a bool, so those are read as text and compared."""
 
@@ -120,6 +129,8 @@ def parquet_row(variant="", layout="clicks", batch=4096, files=16, *, indexed=Fa
     enter_hugging_face(row, "parquet", paths, batch, SHUFFLE, share=1 / files)
     enter_polars(row, lambda polars, path: polars.read_parquet(path), paths, batch)
     enter_pyarrow(row, blocks.parquet_blocks, paths, batch)
+    if indexed:
+        enter_like_indexed(row, paths, batch)
     return row
 
 
