@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +16,8 @@ from asyncpipe.core.blocks import Block, Columnar, Path, Stacking
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import ArgumentError, ElementError
 from asyncpipe.core.indexed import Index, Indexed, Order, at_once
-from asyncpipe.core.threads import off_loop
+from asyncpipe.core.pace import MOST_ELEMENTS
+from asyncpipe.core.threads import POOL, off_loop
 from asyncpipe.core.tree import branches, combine_leaves, leaves, map_leaves, rebuild
 from asyncpipe.elements.collating import Allocate, collate
 from asyncpipe.elements.columnar import LARGE_ROW, gathered, stacks_as_it_is
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
     from asyncpipe.core.indexed import Indices
 
 _LARGE_BATCH = 1 << 18
+_WIDE, _WIDE_CHUNK = 8, 2 << 20  # Columns, and bytes.
 
 
 class FromArrays(Indexed):
@@ -56,7 +61,9 @@ class FromArrays(Indexed):
         if self._stored:
             reading = context.run_scope.keep(id(self._tree), partial(_Reading, self._tree))
             least = stored_arrays.rows_at_once(self._stored, self.element_bytes)
-            read = partial(off_loop, reading.block)
+            in_order = _InOrder(reading.block, self._rows)
+            context.scope.defer(in_order.close)
+            read = in_order.take
             return Index(Order(self._rows), read, self.element_bytes, least)
         if self.needs.lazy and all(map(stacks_as_it_is, self.columns)):
             take = at_once(partial(_Selection, self))
@@ -64,7 +71,13 @@ class FromArrays(Indexed):
             take = partial(off_loop, self.block)
         else:
             take = at_once(self.block)
-        return Index(Order(self._rows), take, self.element_bytes)
+        return Index(Order(self._rows), take, self.element_bytes, self._least())
+
+    def _least(self) -> int:
+        """Each stage pays for each column of a chunk, so a wide table goes in long chunks."""
+        if len(self.columns) < _WIDE or not self.needs.columns:
+            return 1
+        return max(1, min(MOST_ELEMENTS, _WIDE_CHUNK // self.element_bytes))
 
     def batch(self, indices: Indices, allocate: Allocate) -> Any:
         is_large = len(indices) * self.element_bytes >= _LARGE_BATCH
@@ -93,6 +106,36 @@ class _Reading:
     async def close(self) -> None:
         for reader in self._readers:
             await off_loop(reader.close)
+
+
+class _InOrder:
+    """While rows are taken in order, the next ones are read before they are asked for."""
+
+    def __init__(self, read: Callable[[Indices], Block], rows: int) -> None:
+        self._read, self._rows = read, rows
+        self._next = -1  # The row after the latest that were taken in order.
+        self._ahead: Future[Block] | None = None
+
+    async def take(self, indices: Indices) -> Block:
+        start, is_run = int(indices[0]), bool((np.diff(indices) == 1).all())
+        goes_on = is_run and start == self._next
+        items, ahead, self._ahead = None, self._ahead, None
+        if ahead is not None:
+            # The fault may lie beyond the rows that are wanted. If not, it comes up again.
+            with suppress(Exception):
+                items = await asyncio.wrap_future(ahead)
+        if items is None or not goes_on or len(items) > len(indices):
+            items = await off_loop(self._read, indices)
+        self._next = start + len(items) if is_run else -1
+        if goes_on and self._next < self._rows:
+            following = np.arange(self._next, min(self._rows, self._next + len(indices)))
+            self._ahead = POOL.submit(self._read, following)
+        return items
+
+    async def close(self) -> None:
+        if self._ahead is not None and not self._ahead.cancel():
+            with suppress(Exception):
+                await asyncio.wrap_future(self._ahead)
 
 
 def _content_of(column: Any) -> Any:

@@ -10,11 +10,13 @@ import numpy as np
 from asyncpipe.calls.around import around_calls
 from asyncpipe.calls.iterators import Lookups
 from asyncpipe.core.context import Context
-from asyncpipe.core.indexed import Index, Indexed, Order, at_once
+from asyncpipe.core.indexed import Index, Indexed, Indices, Order, at_once
 from asyncpipe.core.randomness import Seed
 from asyncpipe.core.threads import off_loop
 from asyncpipe.elements.reuse import WATCHED_CALLS
 from asyncpipe.sources.samplers import EpochForwarder
+
+_FEW = 256  # For no more, looking for a slice would cost what it saves.
 
 
 class FromSequence(Indexed):
@@ -36,8 +38,16 @@ class FromSequence(Indexed):
             await off_loop(self._epochs.forward, context.lineage)
         order = Order(len(data), tag=len(data))
         if self._is_plain:
-            return Index(order, at_once(lambda at: [data[index] for index in at.tolist()]))
+            return Index(order, at_once(partial(_elements, data)))
         thread, look_up = Lookups(context, around_calls(context)), partial(getitem, data)
         return Index(
             order, lambda at: thread.first_few(look_up, at.tolist()), least=WATCHED_CALLS + 1
         )
+
+
+def _elements(data: Sequence[Any], indices: Indices) -> list[Any]:
+    if type(data) is list and len(indices) > _FEW and (np.diff(indices) == 1).all():
+        found = data[indices[0] : indices[-1] + 1]
+        if len(found) == len(indices):  # A list that has shrunk is left to raise below.
+            return found
+    return [data[index] for index in indices.tolist()]

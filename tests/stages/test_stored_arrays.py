@@ -1,5 +1,6 @@
 """`from_arrays` over HDF5 and Zarr."""
 
+import asyncio
 import io
 import threading
 
@@ -8,6 +9,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.sources import stored_arrays
+from asyncpipe.sources.arrays import _InOrder
 from tests.formats.support import comparable
 from tests.support import assert_resumes_everywhere
 
@@ -110,3 +112,23 @@ def test_a_zarr_group(tmp_path):
     assert list(ap.from_arrays(zarr.open(str(tmp_path / "g")))) == [
         {"a": n, "b": 1} for n in (0, 1)
     ]
+
+
+def test_reading_ahead_changes_no_row_and_reports_a_fault_only_where_it_is_reached():
+    def read(indices):
+        if 95 in indices:
+            raise OSError("a bad chunk")
+        return indices.tolist()
+
+    async def main():
+        in_order = _InOrder(read, 100)
+        for rows in [0, 10], [10, 20], [20, 25], [25, 60], [3, 5], [70, 80], [80, 90], [90, 94]:
+            got = []
+            while len(got) < len(range(*rows)):
+                got += await in_order.take(np.arange(*rows)[len(got) :])
+            assert got == list(range(*rows))
+        with pytest.raises(OSError, match="a bad chunk"):
+            await in_order.take(np.arange(94, 98))
+        await in_order.close()
+
+    asyncio.run(main())

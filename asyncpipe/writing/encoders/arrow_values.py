@@ -28,6 +28,8 @@ _SCALARS: dict[type, Any] = {
     bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary(),
     bytearray: pa.binary(), memoryview: pa.binary(), datetime.date: pa.date32(),
 }  # fmt: skip
+# Arrow holds these just as NumPy does. `pa.array` is slow to find that out, and imports pandas.
+_NUMBERS = {kind: pa.from_numpy_dtype(kind) for kind in map(np.dtype, "bhiqBHIQfd")}
 
 
 def to_arrow(block: Block) -> Any:
@@ -61,6 +63,8 @@ def _of_array(array: Any, path: Path) -> Any:
         return pa.ListArray.from_arrays(np.arange(count + 1) * width, values)
     if array.dtype.kind in "OSUT":
         return _of_values(array.tolist(), path)
+    if (kind := _NUMBERS.get(array.dtype)) and array.flags.c_contiguous:
+        return pa.Array.from_buffers(kind, len(array), [None, pa.py_buffer(array)], 0)
     if array.dtype == "M8[s]":  # Parquet has no seconds.
         array = array.astype("M8[ms]")
     return pa.array(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
@@ -78,7 +82,7 @@ def _of_values(values: list[Any], path: Path) -> Any:
     try:
         if kind in (int, float) and not has_gaps:
             numbers = from_numbers(values, kind)
-            return _of_scalars(values, kind) if numbers is None else pa.array(numbers)
+            return _of_scalars(values, kind) if numbers is None else _of_array(numbers, path)
         return _of_scalars(values, kind) if kind in _SCALARS else _of_objects(values, kind, path)
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         name = column_name(path)
