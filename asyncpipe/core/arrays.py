@@ -11,11 +11,16 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 _SPARE_BLOCKS = 8
+_HUGE_PAGE = 2 << 20
 _STRUCT_CODES = {int: "q", float: "d", bool: "?"}
 
 
 def _private_block(size: int) -> NDArray[np.uint8]:
-    return np.empty(size, np.uint8)
+    """NumPy asks for huge pages, which are far cheaper to touch first but need to be aligned."""
+    if size < 2 * _HUGE_PAGE:
+        return np.empty(size, np.uint8)
+    room = np.empty(size + _HUGE_PAGE, np.uint8)
+    return room[-room.ctypes.data % _HUGE_PAGE :][:size]
 
 
 def stack_arrays(allocate: Callable[..., Any], arrays: list[Any], dtype: DTypeLike) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from asyncpipe.core.threads import off_loop
 
 if TYPE_CHECKING:
     from asyncpipe.core.blocks import Indices
+
+T = TypeVar("T")
 
 _BYTES_ON_THE_LOOP = 1 << 20
 
@@ -89,6 +92,12 @@ class Slots:
         if isinstance(out, list):
             blocks.put(self._items, slots, [None] * len(out))
         return out
+
+
+async def where_best(block: Block, move: Callable[[], T]) -> T:
+    """Large arrays are moved on a thread, which frees the loop for the stages around."""
+    is_large = not isinstance(block, list) and block.arrays and block.nbytes > _BYTES_ON_THE_LOOP
+    return await off_loop(move) if is_large else move()
 
 
 def _repeats(slots: Indices) -> tuple[Indices, Indices, Any]:

@@ -27,7 +27,14 @@ from asyncpipe.storage.reader import RandomFile
 
 _RANGES_AT_ONCE = 16
 _PASSING = 4 << 20  # A cached range up to this size is decoded before it could be counted.
-_LARGEST_REUSED = 16 << 20
+_LARGEST_REUSED, _SPARE_BUFFERS = 16 << 20, 16
+
+
+class _Buffers(ArrayPool):
+    """Shared by the files of one reader, which each have a few in use."""
+
+    def __init__(self) -> None:
+        super().__init__(most_spare=_SPARE_BUFFERS)
 
 
 class _Lazy:
@@ -55,7 +62,7 @@ class Fetching:
         self._pending: set[Future[bytes]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_closed = False
-        self._name, self._pool = name, context.learned(ArrayPool)
+        self._name, self._pool = name, context.learned(_Buffers)
         is_plain = is_local(name) and not (zips.is_zip(name) or zips.may_be_member(name))
         self.is_cached = is_plain and hasattr(os, "RWF_NOWAIT")  # Until a read shows otherwise.
 

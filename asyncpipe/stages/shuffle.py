@@ -20,7 +20,7 @@ from asyncpipe.core.randomness import Permutation, derive, draws_below
 from asyncpipe.core.replay import WAY_OUT, Replay, bookmark
 from asyncpipe.core.spans import Mark, Span
 from asyncpipe.core.traits import Needs
-from asyncpipe.elements.slots import Slots
+from asyncpipe.elements.slots import Slots, where_best
 from asyncpipe.index.shuffling import WINDOW_BYTES, shuffled
 
 _SHORTEST_PERIOD = 128
@@ -106,9 +106,10 @@ class Shuffle(Reordering, Holding):
                     + WAY_OUT
                 )
             newest = Mark(span.stop, span.at)
-            if chunk := pool.exchange(span, await pool.slots.prepare(span.items)):
+            items = await pool.slots.prepare(span.items)
+            if chunk := await where_best(items, partial(pool.exchange, span, items)):
                 yield chunk
-            del span, chunk
+            del span, items, chunk
         held, pace = pool.slots, Pace(context)
         order, element_bytes = Permutation(held.count, derive(key, "drain")), held.element_bytes
         while drained < held.count:
