@@ -167,7 +167,7 @@ class Store:
                 if own == (os.path.abspath(local.path_of(file)) if is_local(file) else file):
                     raise ArgumentError(
                         f"index= names {shown(file)}, which is among the files to read. Keep the "
-                        "index elsewhere, or start its name with an underscore"
+                        "index elsewhere, or end its name with .index"
                     )
 
 
