@@ -10,8 +10,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from asyncpipe.core.blocks import Block
 from asyncpipe.formats import other_kinds
 from asyncpipe.formats.base import (
@@ -24,9 +22,16 @@ from asyncpipe.formats.base import (
     excerpt,
     sift,
 )
-from asyncpipe.formats.json_ends import EndFinder, guess_ends, joint_at, line_breaks_before
+from asyncpipe.formats.json_ends import (
+    EndFinder,
+    count_line_breaks,
+    joint_at,
+    last_joint,
+    line_breaks_before,
+)
+from asyncpipe.formats.json_positions import positions
 from asyncpipe.formats.json_table import Tabulator
-from asyncpipe.formats.json_values import DECODER, loads, markup_hint
+from asyncpipe.formats.json_values import loads, markup_hint
 from asyncpipe.formats.text import LF, Offsets, Text
 
 _MOST_WRONG_GUESSES = 4  # In a row.
@@ -45,9 +50,9 @@ class JsonArray(Text):
     kind = "read_json"
     most_bytes = 256 << 10  # Its objects are several times the size of their text.
 
-    def decode(self, text: Any, *, is_array: bool) -> Block:
-        """The values of a short array, or of lines; a ValueError if anything is wrong with them."""
-        return loads(text) if is_array else DECODER.decode_lines(text)
+    def decode(self, array: bytes) -> Block:
+        """The values of a short array; a ValueError if anything is wrong with them."""
+        return loads(array)
 
     def for_batches(self) -> "JsonArray":
         return _JsonArrayColumns(self.encoding)
@@ -66,9 +71,8 @@ class _JsonArrayColumns(JsonArray):
         super().__init__(encoding)
         self._tabulator = Tabulator()
 
-    def decode(self, text: Any, *, is_array: bool) -> Block:
-        table = self._tabulator.read(text, is_array=is_array)
-        return table or super().decode(text, is_array=is_array)
+    def decode(self, array: bytes) -> Block:
+        return self._tabulator.read(array, is_array=True) or super().decode(array)
 
     def parse(self, source: Source, start: Position, url: str) -> Parse[None]:
         return self._tabulator.tabulated(super().parse(source, start, url))
@@ -156,7 +160,7 @@ class _Reader:
                 self._held.append(data)
             else:
                 self._held.clear()
-            self._line_breaks += data.count(LF)
+            self._line_breaks += count_line_breaks(data)
             source.advance(len(data))
         if finder.is_closed:
             return (yield from source.take(1))
@@ -165,28 +169,27 @@ class _Reader:
         return b""
 
     def _by_guessing(self) -> Records | None:
-        """Most of the records in view, if the same text stands between each two."""
-        source = self._source
-        if self._joint is None or self._wrong_guesses >= _MOST_WRONG_GUESSES:
+        """The records up to the last place in view that looks like the end of one.
+
+        It is one if the text before it decodes as an array: else a string or a value is left open.
+        """
+        source, start, joint = self._source, self._start, self._joint
+        if joint is None or self._wrong_guesses >= _MOST_WRONG_GUESSES:
             return None
-        ends, held = guess_ends(source.view, self._joint), source.offset - self._start.offset
-        if not ends.size or held + ends[0] > source.limit:
+        cut = last_joint(source.view, joint)
+        if not cut or source.offset + cut - start.offset > source.limit:
             return None
-        text = bytearray().join([*self._held, source.view[: ends[-1] + 1]])
-        lines = line_breaks_before(text, ends + held) + self._start.line
-        np.frombuffer(text, np.uint8)[ends + held] = LF
+        array = b"".join([b"[", *self._held, source.view[:cut], b"]"])
         try:
-            items = self._format.decode(text, is_array=False)
-        except (ValueError, RecursionError):
-            items = []
-        if len(items) != len(ends):
+            items = self._format.decode(array)
+        except ValueError:
             self._wrong_guesses += 1
             return None
-        records = Records(items, ends + source.offset, lines)
-        source.advance(int(ends[-1]) + 1)
-        self._line_breaks, self._held, self._wrong_guesses = int(lines[-1]), [], 0
+        source.advance(cut + 1)
+        self._line_breaks = start.line + count_line_breaks(array)
         self._start = Position(source.offset, self._line_breaks)
-        return records
+        self._held, self._wrong_guesses = [], 0
+        return Records(items, *positions(array, joint, len(items), start))
 
     def _records(
         self, data: bytes, ends: Offsets, lines: Offsets, first_size: int, is_closed: bool
@@ -201,7 +204,7 @@ class _Reader:
         rest = memoryview(data)[max(0, start.offset - base) : ends[-1]]
         array, ends = b"".join([b"[", *held, rest, b"]"]), ends + base
         try:
-            items = self._format.decode(array, is_array=True)
+            items = self._format.decode(array)
         except ValueError:
             items = []
         if len(items) == len(ends):

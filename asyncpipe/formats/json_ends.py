@@ -1,7 +1,9 @@
 """Where the values of a JSON array end, which streaming needs and no JSON library reports."""
 
 import re
+from contextlib import suppress
 
+import msgspec
 import numpy as np
 
 from asyncpipe.formats.text import LF, Offsets
@@ -10,6 +12,8 @@ _QUOTE, _COMMA, _BACKSLASH, _OPEN, _CLOSE = b'",\\{}'
 _CASE_BIT = 0x20  # With it, [ becomes { and ] becomes }.
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+_NEAR_END = 16 << 10
+_UNDECODED = msgspec.json.Decoder(msgspec.Raw)
 _JOINT = re.compile(
     rb'\},\s{0,32}\{\s{0,32}"[^"\0]{0,32}"'  # Two objects, up to the first key of the second.
     rb'|\],\s{0,32}\[|",\s{0,32}"'
@@ -22,18 +26,36 @@ def joint_at(data: bytes, end: int) -> bytes | None:
     return found and found[0]
 
 
-def guess_ends(data: memoryview, joint: bytes) -> Offsets:
-    """The places of the commas of each such joint, several times quicker than `EndFinder` is.
+def last_joint(data: memoryview, joint: bytes) -> int:
+    """The place of its comma, or 0 if there is none."""
+    near_end = max(0, len(data) - _NEAR_END)
+    for start in dict.fromkeys([near_end, 0]):
+        if (found := bytes(data[start:]).rfind(joint)) >= 0:
+            return start + found + 1
+    return 0
 
-    They are right if the text decodes with line breaks in their place, into as many values. A
-    line break in a string, or between two values that are inside another, is no JSON.
+
+def ends_in(array: bytes, joint: bytes, count: int) -> Offsets:
+    """Where the `count` values of a sound array end.
+
+    Mostly that is at the commas of the joints, which are quicker to find than by `EndFinder`.
+    It is so if the text has as many values with line breaks in their place. A line break in a
+    string, or between two values that are inside another, is no JSON.
     """
-    if (count := len(data) - len(joint) + 1) < 1:
-        return np.empty(0, np.intp)
-    closers = np.flatnonzero(np.frombuffer(data, np.uint8, count) == joint[0])
-    texts = np.ndarray(count, f"S{len(joint)}", data, strides=(1,))  # One starts at every byte.
-    ends: Offsets = closers[texts[closers] == joint] + 1
-    return ends
+    codes, places = np.frombuffer(array, np.uint8).copy(), max(0, len(array) - len(joint) + 1)
+    closers = np.flatnonzero(codes[:places] == joint[0])
+    texts = np.ndarray(places, f"S{len(joint)}", array, strides=(1,))  # One starts at every byte.
+    ends: Offsets = np.append(closers[texts[closers] == joint] + 1, len(array) - 1)
+    codes[ends] = LF
+    with suppress(ValueError, RecursionError):
+        if len(ends) == count == len(_UNDECODED.decode_lines(codes[1:].data)):
+            return ends
+    return EndFinder().find(array[1:]) + 1
+
+
+def count_line_breaks(text: bytes) -> int:
+    """Several times quicker than `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == LF)) if LF in text else 0
 
 
 def line_breaks_before(text: bytes | bytearray, places: Offsets) -> Offsets:

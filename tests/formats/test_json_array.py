@@ -1,13 +1,18 @@
 import gzip
 import json
+import pickle
 import random
+import re
 import tracemalloc
+from collections import deque
+from functools import partial
 
+import numpy as np
 import pytest
 
 import asyncpipe as ap
 from asyncpipe.core.errors import FormatError
-from asyncpipe.formats import json_array
+from asyncpipe.formats import json_array, json_positions
 from asyncpipe.formats.base import Position, parse_bytes
 from asyncpipe.formats.json_array import JsonArray
 from asyncpipe.formats.json_ends import EndFinder
@@ -162,3 +167,20 @@ def test_memory_does_not_follow_the_size_of_the_array(write):
         assert tracemalloc.get_traced_memory()[1] < 20 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_positions_are_found_only_when_asked_for_and_hold_little_text(monkeypatch):
+    monkeypatch.setattr(json_positions, "_MOST_PUT_OFF", 3)
+    monkeypatch.setattr(json_positions, "_put_off", deque())
+    found, ends_in = [], json_positions.ends_in
+    monkeypatch.setattr(json_positions, "ends_in", lambda *args: found.append(1) or ends_in(*args))
+    data = json.dumps(rows(3000), indent=1).encode()
+    outputs = partial(parse_bytes, FORM, data, Position(), 10_000)
+    assert sum(len(output.items) for output in outputs()) == 3000 and not found
+    kept = list(outputs())
+    waiting = [output for output in kept if not isinstance(output.ends, np.ndarray)]
+    assert len(found) == len(waiting) - 3 > 10
+    ends = np.concatenate([pickle.loads(pickle.dumps(output.ends)) for output in kept])
+    assert ends[:-1].tolist() == [each.start() + 1 for each in re.finditer(b"},", data)]
+    lines = np.concatenate([output.lines for output in kept])
+    assert lines[:-1].tolist() == list(range(5, 5 * 3000, 5))
