@@ -174,3 +174,15 @@ def test_a_worker_on_another_machine(path):
         with pytest.raises(ValueError, match="read-only") as caught:
             on_worker(lambda _: table.fill(0), executor=far)
         assert "could not map the file" in "".join(caught.value.__notes__)
+
+
+def test_writes_to_a_masked_array_reach_its_file(tmp_path):
+    table = np.memmap(tmp_path / "table", np.int64, "w+", shape=4)
+    masked = np.ma.MaskedArray(table, [False, False, False, True], fill_value=-1)
+
+    def write(index):
+        masked[index] = index + 1
+        return masked.filled()[3]
+
+    assert list(ap.range(3).map(write, executor="process")) == [-1, -1, -1]
+    assert table.tolist() == [1, 2, 3, 0]

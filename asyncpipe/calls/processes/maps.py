@@ -8,6 +8,7 @@ import mmap
 import os
 import weakref
 from bisect import bisect_left
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,8 +67,10 @@ class Sender:
         """None if the array should be copied like any other."""
         if self._is_kept and hasattr(type(array.base), "untyped_storage") and array.size:
             return self._reduce_tensor_data(array)
-        if (memory := mmap_under(array)) is None or not array.size or type(array) not in _ARRAYS:
+        if (memory := mmap_under(array)) is None or not array.size:
             return None
+        if type(array) not in _ARRAYS:
+            return _reduce_masked(array)
         if self._reply and array.nbytes < LARGE and not array.flags.writeable:
             return None  # Cheaper than a map, which would hold a descriptor.
         sent = self._sent_map(memory, array)
@@ -136,6 +139,14 @@ class Sender:
             _files[memory] = file
         # Memory that belongs to no file is private to its process, like any other array's.
         return file, region.mode if region.path else "c"
+
+
+def _reduce_masked(array: Any) -> tuple[Any, ...] | None:
+    """NumPy would pickle a masked array's values as bytes. Apart, they are a map like any other."""
+    if type(array) is not np.ma.MaskedArray:
+        return None
+    rebuild = partial(np.ma.MaskedArray, fill_value=array.fill_value, hard_mask=array.hardmask)
+    return rebuild, (array.data, array.mask)
 
 
 def _open_bytes(file: MappedFile) -> NDArray[Any]:
