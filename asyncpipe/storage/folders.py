@@ -15,21 +15,12 @@ _SUFFIX = re.compile(r"\.\d*[a-z]\w*$", re.IGNORECASE)
 _COMPANION = re.compile(
     r"(readme|licen[cs]e|copying|citation|changelog)(\.(md|txt|rst|cff))?"
     r"|thumbs\.db|desktop\.ini|(md5|sha\d+)sums(\.txt)?|dataset_(info|infos|dict)\.json"
-    r"|.*(\.(crc|md5|sha1|sha256|sha512|index)|_\$folder\$)",
+    r"|.*(\.(crc|md5|sha1|sha256|sha512|index)|_\$folder\$|\._copying_)",
     re.IGNORECASE,
 )
-# Other names with an underscore are data: cameras write _DSC0001.JPG.
-_MARKER = re.compile(
-    r"_(success|failure|failed|done|(common_)?metadata|manifest|schema)(\.(json|txt|ya?ml|avsc))?"
-    r"|_(started|committed)_\w+|_(tmp|temporary)\..*|.*\._copying_|__init__\.py",
-    re.IGNORECASE,
-)
-_TOOLS_FOLDER = re.compile(
-    r"_(asyncpipe|index"  # Our own writer's.
-    r"|temporary|tmp|logs|metadata|spark_metadata|impala_insert_staging)"
-    r"|_(delta_log|change_data|checkpoints?|symlink_format_manifest)|_(tmp|temporary)[._-].*"
-    r"|__magic.*|__macosx|__pycache__",
-    re.IGNORECASE,
+# Cameras begin a name with an underscore for one colour space, as in _DSC0001.JPG.
+_PHOTO = re.compile(
+    r"_.*\.(jpe?g|png|tiff?|hei[cf]|hif|dng|cr[23]|nef|arw|raf|orf|rw2|pef)", re.IGNORECASE
 )
 _SYSTEM_FOLDERS = frozenset({"lost+found", "system volume information", "$recycle.bin"})
 
@@ -40,12 +31,14 @@ def has_suffix(name: str) -> bool:
 
 
 def is_data_file(name: str) -> bool:
-    return not (name.startswith(".") or _COMPANION.fullmatch(name) or _MARKER.fullmatch(name))
+    is_private = name.startswith(("_", ".")) and not _PHOTO.fullmatch(name)
+    return not (is_private or _COMPANION.fullmatch(name))
 
 
 def is_data_folder(name: str) -> bool:
-    is_hidden = name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
-    return not (is_hidden or _TOOLS_FOLDER.fullmatch(name))
+    """As in Spark, `_day=1` is a partition, though `_temporary` is not."""
+    is_private = name.startswith("_") and "=" not in name
+    return not (is_private or name.startswith(".") or name.lower() in _SYSTEM_FOLDERS)
 
 
 def select(pattern: str, names: Iterable[str]) -> list[str]:

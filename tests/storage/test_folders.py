@@ -10,7 +10,7 @@ import asyncpipe as ap
 from asyncpipe.storage import folders, names
 
 DATA = [
-    "_DSC1.JPG", "_MG_1.CR2", "_k=1/e.txt", "_noise_/1.wav", "_success_story.txt", "a.txt",
+    "_DSC1.JPG", "_MG_1.CR2", "_k=1/e.txt", "a.txt",
     "b/c/d.txt", "b/license_plate.txt", "k=v/part-0",
 ]  # fmt: skip
 OTHER = [
