@@ -116,7 +116,7 @@ def _jpeg(data: bytes) -> Encoded:
     height = width = marker = 0
     turn, plain, has_one_scan, channels, at = None, False, False, 0, 2
     while marker != 0xDA:  # The first scan.
-        if (at := data.find(b"\xff", at)) < 0:
+        if data[at] != 0xFF and (at := data.find(b"\xff", at)) < 0:
             raise EOFError
         marker = data[at + 1]
         if marker in _JPEG_BARE_MARKERS:

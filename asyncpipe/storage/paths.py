@@ -13,7 +13,7 @@ READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 def path_of(location: str) -> str:
-    if location[:7].lower() != "file://":
+    if "://" not in location or location[:7].lower() != "file://":
         return location
     host, slash, path = location[7:].partition("/")
     if host not in ("", "localhost"):

@@ -18,6 +18,7 @@ OTHER = [
     "_temporary/0/x.txt", ".git/config", "b/.ipynb_checkpoints/d.txt", "SHA256SUMS",
     "_metadata", "_common_metadata", "_started_12", "_committed_12", "_delta_log/0.json",
     "_index/part-0", "_asyncpipe/job", "__MACOSX/a.txt", "a.txt._COPYING_", "lost+found/1",
+    "_notes.txt", "_staging/a.txt", "._DSC1.JPG",
     "_mine/read_lines.index",
 ]  # fmt: skip
 
