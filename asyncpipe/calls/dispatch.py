@@ -314,7 +314,7 @@ class Dispatcher:
         """Where calls run may show only with the first of them, and decides how they are tuned."""
         self._meter.placement = self._placement = self._runner.placement
         if self._tuned is not None:
-            controller = controller_for(self._placement, self._first_limit)
+            controller = controller_for(self._placement, self._first_limit, self._tuned.upward)
             self._tuner = Tuner(
                 controller, self._meter, machine.cores(), _SATURATED, self._cpu_clock
             )
@@ -432,6 +432,7 @@ class Dispatcher:
         self._waiting_count = self._running_count = self._done_count = self._done_bytes = 0
         if self._tuned is not None and self._tuner is not None:
             self._tuned.learned = self._learned.concurrency = self._tuner.controller.settled
+            self._tuned.upward = self._tuner.controller.upward
         if self._watchdog is not None:
             self._watchdog.cancel()
         self._discard(self._coroutines)

@@ -22,6 +22,8 @@ class Tuning:
     """What one stage keeps from pass to pass. It also tells that stage from all others."""
 
     learned = 0  # The concurrency last settled on; only a hint.
+    # Which way to try next. If every pass began upward, short ones could only ever go up.
+    upward = True
 
 
 class Window(NamedTuple):
@@ -48,14 +50,14 @@ class Window(NamedTuple):
 class Controller:
     """`value` is what to run at now, and `settled` the last value that proved itself."""
 
-    def __init__(self, start: int, ceiling: int, stride: float) -> None:
+    def __init__(self, start: int, ceiling: int, stride: float, upward: bool = True) -> None:
         self.value = self.settled = min(start, ceiling)
         self._ceiling = ceiling
         self._stride = self._longest_stride = stride
         self._reference = Window(0.0, False, jobs=1 << 30)
         self._rest = _FIRST_REST
         self._rest_until = 0.0
-        self._upward = True
+        self.upward = upward
 
     def update(self, window: Window, now: float) -> None:
         if window.retry_share > _THROTTLED and self.value <= self.settled:
@@ -67,11 +69,11 @@ class Controller:
             self._judge(window, now)
             return
         before, self._reference = self._reference, window
-        if not before.rate / _CHANGED < window.rate < before.rate * _CHANGED:
-            self._rest, self._rest_until, self._upward = _FIRST_REST, now, True
+        if before.rate and not before.rate / _CHANGED < window.rate < before.rate * _CHANGED:
+            self._rest, self._rest_until, self.upward = _FIRST_REST, now, True
             self._stride = self._longest_stride
         if window.more_retries_than(before):
-            self._rest_until, self._upward = now, False
+            self._rest_until, self.upward = now, False
         if now >= self._rest_until:
             self._try_another(window, now)
 
@@ -100,7 +102,7 @@ class Controller:
             self._reverse(now)
 
     def _try_another(self, window: Window, now: float) -> None:
-        if not self._upward:
+        if not self.upward:
             self.value = max(1, self.value * 3 // 4)
         elif window.saturated and window.cpu_share < _CORES_FULL:
             stride = self._stride if window.own_cores < _COMPUTING else min(self._stride, 2)
@@ -109,12 +111,12 @@ class Controller:
             self._reverse(now)
 
     def _reverse(self, now: float) -> None:
-        self._upward = not self._upward
+        self.upward = not self.upward
         self._rest_until = now + self._rest
         self._rest = min(2 * self._rest, _LONGEST_REST)
 
 
-def controller_for(placement: str, learned: int) -> Controller:
+def controller_for(placement: str, learned: int, upward: bool = True) -> Controller:
     """Where AUTOTUNE starts, how far it may go, and its largest step. Processes are dear to try."""
     cores = machine.cores()
     start, ceiling, stride = {
@@ -125,7 +127,7 @@ def controller_for(placement: str, learned: int) -> Controller:
     }.get(placement, (2 * cores, 1024, 2.0))
     # A call may open a file or a connection, and a worker process takes two descriptors.
     ceiling = min(ceiling, max(1, descriptors.limit() // (16 if placement == "process" else 3)))
-    return Controller(learned or start, ceiling, stride)
+    return Controller(learned or start, ceiling, stride, upward)
 
 
 class Tuner:
