@@ -10,7 +10,7 @@ import typing as _typing
 # Not late like the rest: its import fails if two threads begin it at once.
 import numpy as _numpy  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # A name's module is imported when the name is first used, so a program, and each of its worker
 # processes, loads only what it needs. Editors and type checkers read the imports below instead.

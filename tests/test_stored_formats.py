@@ -1,5 +1,6 @@
 """What an earlier release stored must still open. Never regenerate the files in `stored`."""
 
+import filecmp
 import json
 import shutil
 import sys
@@ -40,8 +41,9 @@ def test_checkpoints_of_format_1():
         assert json.loads(json.dumps(rest)) == saved[name]["rest"]
 
 
-def test_a_disk_cache_of_format_1(tmp_path):
-    shutil.copytree(STORED / "cache-1", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_disk_cache_of_each_format(tmp_path, version):
+    shutil.copytree(STORED / f"cache-{version}", tmp_path, dirs_exist_ok=True)
     run = ap.range(20).shuffle(seed=0).enumerate().cache(tmp_path).iterate()
     assert list(run) == list(ap.range(20).shuffle(seed=0).enumerate())
     assert [stage.name for stage in run.stats().stages] == ["cache"]
@@ -64,6 +66,35 @@ def test_checkpoints_of_format_1_over_files(files, name):
             assert (
                 plain(list(samples.checkpointed()[name].iterate(state=later[step]))) == rest[step:]
             )
+
+
+FORMAT_2 = json.loads((STORED / "checkpoints-2.json").read_text())
+
+
+@pytest.mark.parametrize("name", FORMAT_2)
+def test_checkpoints_of_format_2(files, name):
+    samples.write_long_files()
+    for cut, state in FORMAT_2[name]["states"].items():
+        rest = plain(list(samples.checkpointed_in_format_2()[name].iterate(state=state)))
+        assert through_json(rest) == FORMAT_2[name]["items"][int(cut) :]
+
+
+def test_an_index_of_format_1_is_not_built_again(files):
+    samples.write_long_files()
+    index = shutil.copy(STORED / "lines-1.index", "lines.index")
+    assert list(samples.long_lines(index)) == list(samples.long_lines())
+    assert filecmp.cmp(index, STORED / "lines-1.index", shallow=False)
+
+
+@pytest.mark.slow
+def test_a_loaders_state_of_format_1():
+    pytest.importorskip("torch")
+    from asyncpipe.torch import Loader
+
+    saved = json.loads((STORED / "loader-1.json").read_text())
+    loader = Loader(ap.range(20).shuffle(seed=0).batch(2))
+    loader.load_state_dict(saved["state"])
+    assert [batch.tolist() for batch in loader] == saved["rest"]
 
 
 def test_checkpoints_of_format_1_resume_on_other_ranks(files):

@@ -22,7 +22,7 @@ _JOBS = [clicks.parquet, clicks.commas, textbatch.row, tiny.row]
 _IMPORT_SCRIPT = """
 import asyncio, numpy, time
 began = time.perf_counter()
-import {module}
+{statement}
 print(time.perf_counter() - began)
 """
 
@@ -106,7 +106,7 @@ scale = across(
 
 def import_time(row, contender, n, repeat):
     """Each sample is a fresh interpreter; the first, which may compile bytecode, is left out."""
-    script = _IMPORT_SCRIPT.format(module=contender.build(n))
+    script = _IMPORT_SCRIPT.format(statement=contender.build(n))
     run = partial(subprocess.check_output, [sys.executable, "-c", script])
     return {"ms": [1000 * float(run()) for _ in range(1 + n * repeat)][1:]}
 
@@ -118,7 +118,10 @@ imports = Row(
     measure=import_time,
     targets=[at_most(50, "ms")],
 )
-imports.add("ours", "asyncpipe")(lambda n: "asyncpipe")
+imports.add("ours", "asyncpipe")(lambda n: "import asyncpipe")
+# The package loads each name when it is first used, so the bare import shows little of the cost.
+imports.add("ours", "asyncpipe, with range")(lambda n: "from asyncpipe import range")
+imports.add("aside", "asyncpipe, with every name")(lambda n: "from asyncpipe import *")
 
 
 def whole_run(row, contender, n, repeat):

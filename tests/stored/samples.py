@@ -16,13 +16,22 @@ import asyncpipe as ap
 
 STORED = Path(__file__).parent
 URL = "http://127.0.0.1/words.txt"
+_TIMES = (1_700_000_000, 1_700_000_000)
 
 
 def lay_out_files(folder):
     """A file's version is its size and time, and git keeps no times."""
     shutil.copytree(STORED / "files", folder, dirs_exist_ok=True)
     for path in folder.iterdir():
-        os.utime(path, (1_700_000_000, 1_700_000_000))
+        os.utime(path, _TIMES)
+
+
+def write_long_files():
+    """Into the working folder. Each has several blocks, so that an index has something to order."""
+    for number in range(3):
+        path = Path(f"{number}.long")
+        path.write_text("".join(f"{number}-{line} {'x' * 1000}\n" for line in range(400)))
+        os.utime(path, _TIMES)
 
 
 def cached_storage(folder, answer):
@@ -101,6 +110,32 @@ def max_of(x, rng):
 
 def checkpointed():
     return dict([*readers(), *stages()])
+
+
+def first_word(line):
+    return line.split()[0]
+
+
+def long_lines(index=True):
+    lines = ap.read_lines("*.long", index=index)
+    return lines.shuffle(seed=0, window_bytes=1 << 19)
+
+
+def checkpointed_in_format_2():
+    """With the sources and stages that format 1 did not have."""
+    pipes, numbers = checkpointed(), ap.range(30)
+    del pipes["unordered"]
+    lists = numbers.map(lambda n: [n] * (n % 4 + 1))
+    long = long_lines().shard(8, 3).map(first_word)
+    return pipes | {
+        "indexed lines": long.batch(16, collate=list),
+        "indexed parquet": ap.read_parquet("*.parquet", columns=["n"], index=True).shuffle(seed=0),
+        "indexed tar": ap.read_webdataset("*.tar", index=True).shuffle(seed=0).map(keyed),
+        "mix by cost": ap.mix([lists, lists.skip(9)], cost=len, seed=0),
+        "whole examples": lists.pack(6, split=False),
+        "keys": numbers.batch(3, key=lambda n: n % 2),
+        "process prefetch": numbers.shuffle(4, seed=0).prefetch(executor="process"),
+    }
 
 
 def cached():

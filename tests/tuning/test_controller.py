@@ -6,7 +6,7 @@ import random
 import pytest
 
 from asyncpipe.core.meter import Meter
-from asyncpipe.tuning.controller import Controller, Tuner
+from asyncpipe.tuning.controller import Controller, Tuner, Window
 
 CORES = 8
 
@@ -103,3 +103,14 @@ def test_it_follows_a_workload_that_changes():
     log = simulate(shifting, 8, 24)
     assert between(log, 15, 20)[1] <= 2 * CORES
     assert between(log, 22, 24)[0] > 0.9 * 200 / 0.05
+
+
+def test_short_passes_come_back_down_from_too_many_workers():
+    """More workers do not help here, and each pass is only long enough for a few trials."""
+    value, upward = 32, True
+    for _ in range(6):
+        controller = Controller(value, 1024, 4, upward)
+        for step in range(5):
+            controller.update(Window(rate=1000, saturated=True), now=1 + 0.05 * step)
+        value, upward = controller.settled, controller.upward
+    assert value < 8
