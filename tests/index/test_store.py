@@ -130,6 +130,8 @@ def test_a_scan_that_is_killed_goes_on_where_it_stood(server, tmp_path):
         scan.kill()
     done = len(store.decoded(kept[0].read_bytes(), ""))
     server.always = Act()
-    server.requests.clear()
-    assert len(ap.read_jsonl(urls, index=True)) == 6000
-    assert done >= 1 and sum(request.sent > 1 for request in server.requests) == 12 - done
+    # The server may yet answer what the killed scan asked for, so the new requests are marked.
+    marked = ap.Storage(headers={"x-again": "yes"})
+    assert len(ap.read_jsonl(urls, index=True, storage=marked)) == 6000
+    again = [request for request in server.requests if "x-again" in request.headers]
+    assert done >= 1 and sum(request.sent > 1 for request in again) == 12 - done
