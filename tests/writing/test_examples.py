@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -54,14 +55,17 @@ def test_labelling_pays_for_no_row_twice():
 
 @pytest.mark.slow
 def test_labelling_outlasts_a_429_and_a_sigterm(tmp_path):
-    asked = []
+    asked, is_first_to_pass = [], threading.Lock()
 
     class Api(BaseHTTPRequestHandler):
         def do_POST(self):
             text = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"]
             asked.append(text)
-            if text == "0030":
-                first.terminate()
+            # By count, since any one row may be overtaken by all the others.
+            if len(asked) >= 30 and first.returncode is None:
+                if is_first_to_pass.acquire(blocking=False):
+                    first.terminate()
+                time.sleep(0.2)  # Or all rows could be done before the signal is handled.
             self.send_response(429 if text == "0005" and asked.count(text) == 1 else 200)
             self.send_header("Content-Type", "application/json")
             self.send_header("Retry-After", "0")

@@ -81,6 +81,7 @@ import asyncio, os, signal, sys
 import asyncpipe as ap
 
 folder, name, how, source = sys.argv[1:]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 if how == "handled":
     signal.signal(signal.SIGTERM, lambda *_: print("handler", file=sys.stderr))
 
