@@ -16,7 +16,7 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from asyncpipe.core import memory, threads
+from asyncpipe.core import exiting, memory, threads
 from asyncpipe.core.chunk import Chunk, State, Stream
 from asyncpipe.core.contention import GilWatch
 from asyncpipe.core.context import Context, Lineage, Planner, Shared
@@ -61,6 +61,7 @@ class _Bridge:
                     target=_run_forever, args=(self._loop,), name="asyncpipe-loop", daemon=True
                 )
                 self.thread.start()
+                exiting.park_at_exit(self._loop)
             return self._loop
 
     def close_all(self) -> None:
@@ -278,6 +279,7 @@ class Engine:
         if self._cancelled:
             self._ready, stale = queue.SimpleQueue(), self._ready
             stale.put(None)
+            del stale  # What was read ahead is freed before anyone hears that the run has closed.
         self._relay = None
         self.ended_at = perf_counter()
         self.shared.devices.clear()

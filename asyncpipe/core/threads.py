@@ -4,7 +4,6 @@
 """
 
 import asyncio
-import atexit
 import contextlib
 import contextvars
 import os
@@ -22,7 +21,6 @@ T = TypeVar("T")
 
 IDLE_SECONDS = 10.0
 _Inbox = queue.SimpleQueue[Callable[[], None]]
-_EXIT_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 _CROWD = 8
 _idle: list[_Inbox] = []
@@ -77,12 +75,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_busy.clear)
 
 
-@atexit.register
-def _let_calls_return() -> None:
-    """The process aborts if it ends while a thread comes back from C++, as from OpenCV or Arrow."""
-    deadline = time.monotonic() + _EXIT_SECONDS
-    while _busy and time.monotonic() < deadline:
-        time.sleep(0.001)
+def any_busy() -> bool:
+    return bool(_busy)
 
 
 def start(work: Callable[[], None]) -> None:

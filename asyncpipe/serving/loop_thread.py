@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 
-from asyncpipe.core import threads
+from asyncpipe.core import exiting, threads
 
 _CANCEL_SECONDS = 10.0
 
@@ -51,6 +51,7 @@ class LoopThread:
         task = asyncio.current_task()
         assert task is not None
         self._loop, self._cancel = asyncio.get_running_loop(), task.cancel
+        exiting.park_at_exit(self._loop)
         async with self._manager():
             self._entered.set_result(None)
             await self._leave.wait()

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from asyncpipe.core import memory, threads
+from asyncpipe.core import exiting, memory, threads
 from asyncpipe.core.context import Context, Lineage, Shared
 from asyncpipe.core.errors import StorageError
 from asyncpipe.core.meter import Meter
@@ -114,6 +114,7 @@ class _Background:
                 threading.Thread(
                     target=loop.run_forever, name="asyncpipe-files", daemon=True
                 ).start()
+                exiting.park_at_exit(loop)
             return self._loop
 
     def enter(self, portal: OwnPortal) -> Session:
