@@ -431,8 +431,8 @@ class Dispatcher:
         self._waiting, self._running, self._done = [], {}, {}
         self._waiting_count = self._running_count = self._done_count = self._done_bytes = 0
         if self._tuned is not None and self._tuner is not None:
-            self._tuned.learned = self._learned.concurrency = self._tuner.controller.settled
-            self._tuned.upward = self._tuner.controller.upward
+            self._tuned.remember(self._tuner.controller)
+            self._learned.concurrency = self._tuned.learned
         if self._watchdog is not None:
             self._watchdog.cancel()
         self._discard(self._coroutines)

@@ -124,7 +124,8 @@ class LanePool:
         )
         self._tuner = None
         if concurrency is None and not how.remote:  # A remote lane takes a whole process.
-            tuning = Controller(how.tuning.learned or min(cycle + 1, 4), _MOST_AHEAD, 4)
+            start = how.tuning.learned or min(cycle + 1, 4)
+            tuning = Controller(start, _MOST_AHEAD, 4, how.tuning.upward)
             self._tuner = Tuner(tuning, context.meter, machine.cores(), _STARVED, process_time)
             concurrency, context.meter.tuned = cycle + tuning.value, True
         self._limit(concurrency or cycle)
@@ -246,7 +247,8 @@ class LanePool:
             if lane.buffer.bytes_read > _LONG_LANE_BYTES:  # More would only wait, buffers full.
                 ahead = min(ahead, max(self._how.cycle_length, _LONG_LANES_AHEAD))
             self._limit(self._how.cycle_length + ahead)
-            self._how.tuning.learned, self._waited = self._tuner.controller.settled, 0.0
+            self._how.tuning.remember(self._tuner.controller)
+            self._waited = 0.0
         return False
 
     async def skip_rest(self, failure: LaneFailed) -> None:

@@ -25,6 +25,9 @@ class Tuning:
     # Which way to try next. If every pass began upward, short ones could only ever go up.
     upward = True
 
+    def remember(self, controller: "Controller") -> None:
+        self.learned, self.upward = controller.settled, controller.upward
+
 
 class Window(NamedTuple):
     """What was measured at one value."""
