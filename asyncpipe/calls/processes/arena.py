@@ -12,7 +12,6 @@ import mmap
 import os
 import threading
 import weakref
-from bisect import bisect_left
 from collections import deque
 from typing import Any
 
@@ -20,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncpipe.core import machine
+from asyncpipe.core.free_list import FreeList
 
 Memory = Any  # A ctypes array over the whole mapping.
 Extent = tuple[int, int]  # Offset and size.
@@ -163,28 +163,24 @@ class Row:
 
 
 class Outbox:
-    """Gives out the lowest slot that fits, so that the same few pages are used again and again."""
+    """The slots in one half of the memory, which one side writes and the other reads."""
 
     def __init__(self, memory: Memory, half: int) -> None:
         size = len(memory) // 2
         self.returned: deque[Extent] = deque()
         self._memory = memory
-        self._free: list[Extent] = [(half * size, size)]
+        self._free = FreeList(half * size, size)
         self._lock = threading.Lock()
         self._under: dict[int, Slot] = {}  # The slot of each array from `empty`, by its id.
 
     def take(self, nbytes: int, shape: tuple[int, ...], dtype: Any) -> Slot | None:
         size = nbytes + -nbytes % mmap.PAGESIZE
-        free = self._free
         with self._lock:
             while self.returned:
-                self._merge(*self.returned.popleft())
-            for index, (offset, room) in enumerate(free):
-                if room >= size:
-                    free[index : index + 1] = [(offset + size, room - size)] * (room > size)
-                    data = np.ndarray(shape, dtype, self._memory, offset)
-                    return Slot((offset, size), data, self.returned)
-        return None
+                self._free.give_back(*self.returned.popleft())
+            if (offset := self._free.take(size)) is None:
+                return None
+        return Slot((offset, size), np.ndarray(shape, dtype, self._memory, offset), self.returned)
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any] | None:
         """An array that `store` need not copy. Once it has been sent, it is the receiver's."""
@@ -207,16 +203,6 @@ class Outbox:
         if slot := self.take(array.nbytes, array.shape, array.dtype):
             slot.data[...] = array
         return slot
-
-    def _merge(self, offset: int, size: int) -> None:
-        free = self._free
-        index = bisect_left(free, (offset, 0))
-        if index < len(free) and free[index][0] == offset + size:
-            size += free.pop(index)[1]
-        if index and sum(free[index - 1]) == offset:
-            free[index - 1] = (free[index - 1][0], free[index - 1][1] + size)
-        else:
-            free.insert(index, (offset, size))
 
 
 class Inbox:
