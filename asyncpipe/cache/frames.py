@@ -25,7 +25,7 @@ from asyncpipe.core.history import (
     noted,
 )
 from asyncpipe.core.memory import weigh_all
-from asyncpipe.core.threads import off_loop
+from asyncpipe.core.threads import off_loop, off_loop_if
 from asyncpipe.elements.tabulating import as_table
 
 T = TypeVar("T")
@@ -110,7 +110,7 @@ class Filling:
         try:
             heavy = weigh_all(items) > _FRAME_BYTES
             try:
-                pickled = await off_loop(_by_name, fields) if heavy else _by_name(fields)
+                pickled = await off_loop_if(heavy, _by_name, fields)
             except (pickle.PicklingError, AttributeError, TypeError):
                 pickled = await off_loop(_by_value, fields)
         except Exception as error:
@@ -139,7 +139,7 @@ class Filling:
             if self._writer is None:
                 assert self._path is not None
                 self._writer = await off_loop(FileWriter, self._path)
-            return await off_loop(action, self._writer) if self._path else action(self._writer)
+            return await off_loop_if(self._path, action, self._writer)
         except OSError as error:
             logger.warning("cannot write the cache %s, so going on without: %s", self._path, error)
             self._failed = True

@@ -150,3 +150,8 @@ POOL: Executor = _Pool()
 async def off_loop(fn: Callable[..., T], *args: Any) -> T:
     """One blocking call on a thread. If the await is cancelled, the call is abandoned."""
     return await asyncio.wrap_future(POOL.submit(fn, *args))
+
+
+async def off_loop_if(is_heavy: object, fn: Callable[..., T], *args: Any) -> T:
+    """A light call is made at once, since the trip to a thread would cost more."""
+    return await off_loop(fn, *args) if is_heavy else fn(*args)

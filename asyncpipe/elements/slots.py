@@ -10,7 +10,7 @@ import numpy as np
 from asyncpipe.core import blocks
 from asyncpipe.core.blocks import Block
 from asyncpipe.core.memory import weigh_all
-from asyncpipe.core.threads import off_loop
+from asyncpipe.core.threads import off_loop_if
 
 if TYPE_CHECKING:
     from asyncpipe.core.blocks import Indices
@@ -42,9 +42,7 @@ class Slots:
             if is_alike and room <= len(items):
                 return block
             is_large = weigh_all(block) * room > _BYTES_ON_THE_LOOP * len(block)
-            return (
-                await off_loop(self._adapt, block, room) if is_large else self._adapt(block, room)
-            )
+            return await off_loop_if(is_large, self._adapt, block, room)
         return blocks.rows(block)
 
     def _adapt(self, block: Block, room: int) -> Block:
@@ -97,7 +95,7 @@ class Slots:
 async def where_best(block: Block, move: Callable[[], T]) -> T:
     """Large arrays are moved on a thread, which frees the loop for the stages around."""
     is_large = not isinstance(block, list) and block.arrays and block.nbytes > _BYTES_ON_THE_LOOP
-    return await off_loop(move) if is_large else move()
+    return await off_loop_if(is_large, move)
 
 
 def _repeats(slots: Indices) -> tuple[Indices, Indices, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from asyncpipe.core.context import Context
 from asyncpipe.core.order import Blocks, Indices, Intervals, Order, grouped
 from asyncpipe.core.randomness import Permutation, derive, draws, fractions
-from asyncpipe.core.threads import off_loop
+from asyncpipe.core.threads import off_loop_if
 
 WINDOW_BYTES = 256 << 20
 _OPEN_UNITS = 16  # Compressed files, or row groups, that one rank reads side by side.
@@ -30,7 +30,7 @@ async def shuffled(
     blocks = order.blocks(order.length)
     # Half is for the next window, which is read while this one is used.
     how = blocks, key, streams, max(1, window_bytes // (2 * sharing)), -(-_OPEN_UNITS // sharing)
-    line = _Line(*how) if len(blocks.weights) < _BLOCKS_ON_LOOP else await off_loop(_Line, *how)
+    line = await off_loop_if(len(blocks.weights) >= _BLOCKS_ON_LOOP, _Line, *how)
     result = order.through(order.length, line.locate).with_blocks(line.as_blocks())
     return result._replace(
         reach=min(line.longest_window, _LONGEST_REACH) * streams,

@@ -13,7 +13,7 @@ from asyncpipe.core.context import Context
 from asyncpipe.core.order import Blocks, Indices, Intervals, grouped
 from asyncpipe.core.scope import Signal, is_our_cancel
 from asyncpipe.core.taking import Releases
-from asyncpipe.core.threads import off_loop
+from asyncpipe.core.threads import off_loop_if
 from asyncpipe.index.arena import Arena
 from asyncpipe.index.layout import Damage, Parts
 
@@ -159,10 +159,7 @@ class Window:
         is_alike = all(blocks.form_of(part) == arena.form for part in parts)
         if not is_alike or (room := arena.reserve(sum(map(len, parts)))) is None:
             return False
-        if entry.weight > _COPIED_ON_LOOP:
-            await off_loop(arena.write, room, parts)
-        else:
-            arena.write(room, parts)
+        await off_loop_if(entry.weight > _COPIED_ON_LOOP, arena.write, room, parts)
         entry.items, entry.form, entry.room = arena.items[room], arena.form, room
         return True
 
@@ -190,8 +187,8 @@ class Window:
         await self._wait_for([entry for entry, _ in missing])
         if all(entry.room for entry, _ in missing):
             assert self._arena is not None
-            gather = partial(self._arena.items.take, indices + self._shifts.take(numbers))
-            items = await off_loop(gather) if len(indices) > _GATHERED_ON_LOOP else gather()
+            gather, places = self._arena.items.take, indices + self._shifts.take(numbers)
+            items: Block = await off_loop_if(len(indices) > _GATHERED_ON_LOOP, gather, places)
         else:
             items = await self._take_by_block(indices, numbers)
         if len(items):
@@ -217,9 +214,8 @@ class Window:
                 await self._skip(parts[0][0], int(parts[0][1][0]))
                 return []
             parts = cut
-        if usable > _GATHERED_ON_LOOP and isinstance(parts[0][0].items, Columnar):
-            return await off_loop(_gathered, parts)
-        return _gathered(parts)
+        is_large = usable > _GATHERED_ON_LOOP and isinstance(parts[0][0].items, Columnar)
+        return await off_loop_if(is_large, _gathered, parts)
 
     async def _skip(self, entry: _Entry, slot: int) -> None:
         if entry.error is not None:

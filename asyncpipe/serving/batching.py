@@ -14,7 +14,7 @@ from asyncpipe.core.errors import ElementError
 from asyncpipe.core.memory import weigh_all
 from asyncpipe.core.node import Node
 from asyncpipe.core.spans import Span
-from asyncpipe.core.threads import off_loop
+from asyncpipe.core.threads import off_loop_if
 from asyncpipe.elements.grouping import Rule
 from asyncpipe.elements.scheduler import schedule
 from asyncpipe.serving.backlog import SHARE, Entry, still_wanted
@@ -68,7 +68,7 @@ class ServedBatch(Node):
                 items = self._elements(items)
                 try:
                     is_light = batch.collate is list or weigh_all(items) < LIGHT_BYTES
-                    result = collated(items) if is_light else await off_loop(collated, items)
+                    result = await off_loop_if(not is_light, collated, items)
                 except Exception as error:
                     await faults.report(context, "raise", error, items, "at a batch", ticket)
                 else:

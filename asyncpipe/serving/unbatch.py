@@ -8,7 +8,7 @@ from asyncpipe.core.chunk import NO_STATE, Chunk, State, Stream
 from asyncpipe.core.context import Context
 from asyncpipe.core.memory import weigh
 from asyncpipe.core.node import Node
-from asyncpipe.core.threads import off_loop
+from asyncpipe.core.threads import off_loop_if
 from asyncpipe.elements.splitting import split
 from asyncpipe.serving.isolation import (
     Ambiguous,
@@ -44,7 +44,7 @@ class ServedUnbatch(Node):
             for batch, ticket in zip(chunk.items, chunk.tickets or (), strict=True):
                 try:
                     is_light = weigh(batch) < LIGHT_BYTES
-                    rows = rows_of(batch) if is_light else await off_loop(rows_of, batch)
+                    rows = await off_loop_if(not is_light, rows_of, batch)
                     check_tuples(batch, len(ticket))
                     if len(rows) == len(ticket) and not is_numbers(batch):
                         check_constants(batch, len(ticket))

@@ -10,7 +10,7 @@ from asyncpipe.core.backoff import backoff
 from asyncpipe.core.errors import StorageError
 from asyncpipe.core.locations import shown
 from asyncpipe.core.meter import Meter
-from asyncpipe.core.threads import off_loop
+from asyncpipe.core.threads import off_loop_if
 from asyncpipe.storage.config import File
 from asyncpipe.storage.encoding import Inflated, codings
 from asyncpipe.storage.reply import (
@@ -255,4 +255,4 @@ async def gather(body: Body, limit: int) -> bytes | None:
         raise
     finally:
         await body.aclose()
-    return b"".join(blocks) if size <= _JOINED_ON_LOOP else await off_loop(b"".join, blocks)
+    return await off_loop_if(size > _JOINED_ON_LOOP, b"".join, blocks)
