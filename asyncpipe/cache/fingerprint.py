@@ -10,7 +10,6 @@ import io
 import os
 import stat
 import sys
-import sysconfig
 import types
 from collections import ChainMap
 from collections.abc import Iterator, MappingView, MutableMapping
@@ -26,13 +25,13 @@ from asyncpipe.cache import opaque
 from asyncpipe.cache.opaque import Opaque
 from asyncpipe.core.locations import identity, is_web
 from asyncpipe.core.node import Node, Plan, describe
+from asyncpipe.core.user_code import content_of, is_installed, is_users, nested_code
 from asyncpipe.cuda.leaves import is_tensor
 from asyncpipe.storage.config import File, Storage
 from asyncpipe.storage.paths import version_of
 
 _PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _DEEPEST = 100_000
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _ADDRESS = "_stop_words_id"  # scikit-learn's vectorizers keep an id() under this name.
 _BOOKKEEPING = frozenset({"__dict__", "__weakref__", "__signature__"})
 _C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
@@ -269,13 +268,6 @@ class _Hasher:
         return values
 
 
-def content_of(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable has no value yet.
-        return None
-
-
 def _versions_of_files(values: list[Any]) -> list[str]:
     """Of those that are paths of regular files, such as a vocabulary that a function loads."""
     versions = []
@@ -294,14 +286,6 @@ def environment_of(code: types.CodeType, values: list[Any]) -> dict[str, str]:
         return {}
     texts = {value for value in [*_constants(code), *values] if type(value) is str}
     return {name: os.environ[name] for name in sorted(texts & set(os.environ))}
-
-
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    """With that of the functions and comprehensions inside it."""
-    yield code
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from nested_code(inner)
 
 
 def _constants(code: types.CodeType) -> list[Any]:
@@ -326,18 +310,6 @@ def _release_of(package: str) -> str:
         except metadata.PackageNotFoundError:
             return ""
     return f"{package} {version}"
-
-
-def is_installed(path: str) -> bool:
-    return path.startswith((*_LIBRARIES, "<frozen")) or f"-packages{os.sep}" in path
-
-
-def is_users(module: str) -> bool:
-    package = module.partition(".")[0]
-    for name in (module, package):
-        if path := getattr(sys.modules.get(name), "__file__", None):
-            return package == "__main__" or not (package == "asyncpipe" or is_installed(path))
-    return package not in sys.stdlib_module_names
 
 
 def is_special_method(kind: type, name: str, member: Any) -> bool:

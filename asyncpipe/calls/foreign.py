@@ -45,7 +45,7 @@ class ExecutorRunner(ThreadRunner):
         if not isinstance(executor, ThreadPoolExecutor):
             self.job_seconds = getattr(executor, "job_seconds", 0.02)
         self._executor = executor
-        self._shipper = Shipper(owner)
+        self._shipper = Shipper(owner, is_foreign=True)
         self._futures: dict[Job, Future[Any]] = {}
 
     def execute(self, job: Job) -> None:

@@ -14,16 +14,10 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from asyncpipe.cache.fingerprint import (
-    content_of,
-    environment_of,
-    is_installed,
-    is_special_method,
-    is_users,
-    nested_code,
-)
+from asyncpipe.cache.fingerprint import environment_of, is_special_method
 from asyncpipe.calls.attempts import RateLimit
 from asyncpipe.core.locations import digest
+from asyncpipe.core.user_code import content_of, is_installed, is_users, nested_code
 from asyncpipe.writing.hashes import hash_of
 
 Named = tuple[str, Any]

@@ -43,6 +43,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reply: bool = False,
         whole: bool = True,
         share_maps: bool = True,
+        file: Any = None,
     ) -> None:
         self._whole = whole  # Otherwise more rows of a slab will follow, so it cannot go yet.
         self.pieces: list[Any] = []
@@ -50,7 +51,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._outbox = outbox
         self._reply = reply
         self._maps = maps.Sender(reply=reply, share=share_maps, is_kept=self.is_kept)
-        super().__init__(SimpleNamespace(write=self.pieces.append), 5, _is_inline)
+        super().__init__(file or SimpleNamespace(write=self.pieces.append), 5, _is_inline)
 
     def pack(self, value: Any) -> list[Any]:
         try:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from asyncpipe.core.randomness import derive
+from asyncpipe.core.user_code import content_of, nested_code
 
 _SEED_LIBRARY: dict[str, Callable[[Any, int], object]] = {
     "random": lambda module, seed: module.seed(seed),
@@ -140,21 +141,14 @@ def _parts_of_object(value: Any) -> list[Any]:
 def _parts_of_function(fn: types.FunctionType) -> list[Any]:
     """A library's globals are left alone: one of them makes the names of temporary files."""
     parts: list[Any] = [fn.__defaults__, fn.__kwdefaults__]
-    for cell in fn.__closure__ or ():
-        with suppress(ValueError):  # It is empty.
-            parts.append(cell.cell_contents)
+    parts += map(content_of, fn.__closure__ or ())
     if _is_users(fn.__module__, fn.__code__.co_filename):
-        names = _names_in(fn.__code__)
+        names = [name for code in nested_code(fn.__code__) for name in code.co_names]
         parts += map(fn.__globals__.get, names)
         for module in [part for part in parts if type(part) is types.ModuleType]:
             if _is_users(module.__name__, vars(module).get("__file__") or _INSTALLED[0]):
                 parts += map(vars(module).get, names)
     return parts
-
-
-def _names_in(code: types.CodeType) -> list[str]:
-    inner = [each for each in code.co_consts if type(each) is types.CodeType]
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
 def _is_users_class(kind: type) -> bool:

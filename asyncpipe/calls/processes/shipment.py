@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe.calls.processes import module_variables
 from asyncpipe.calls.processes.failures import explain
 from asyncpipe.calls.processes.mapped_files import Unreachable
 from asyncpipe.calls.processes.pickling import Pickler, Untransferable, loads
@@ -18,6 +19,7 @@ from asyncpipe.core.randomness import Seed
 from asyncpipe.tuning.controller import Tuning
 
 _ADVICE = "Open files, connections and locks inside the function, on its first call"
+_VARIABLES = object()  # Stands for them in what is pickled.
 _names: weakref.WeakKeyDictionary[Tuning, str] = weakref.WeakKeyDictionary()
 
 
@@ -29,10 +31,18 @@ class Shipper:
     """
 
     def __init__(
-        self, owner: Tuning, what: str = "the function", counters: Set[Seed] = frozenset()
+        self,
+        owner: Tuning,
+        what: str = "the function",
+        counters: Set[Seed] = frozenset(),
+        *,
+        is_foreign: bool = False,
     ) -> None:
-        """`counters` go without their counts of epochs, so that those do not change the key."""
-        self._what, self._counters = what, counters
+        """`counters` go without their counts of epochs, so that those do not change the key.
+
+        The modules of a foreign worker are left as they are, since it serves others too.
+        """
+        self._what, self._counters, self._is_foreign = what, counters, is_foreign
         self.owner = weakref.ref(owner)
         # Random, since a cluster's workers serve other programs too.
         self._name = _names.setdefault(owner, os.urandom(8).hex())
@@ -47,8 +57,9 @@ class Shipper:
             if self._latest is None or self._latest[0] is not fn:
                 pickler = _FunctionPickler(self.share_maps, self._counters)
                 try:
-                    # The list fills while the function is pickled, before the list itself is.
-                    data = b"".join(pickler.pack((fn, pickler.generators)))
+                    # These are known once the function is pickled, before they themselves are.
+                    variables = [] if self._is_foreign else _VARIABLES
+                    data = b"".join(pickler.pack((fn, pickler.generators, variables)))
                 except Untransferable as fault:
                     raise explain(fault, self._what, _ADVICE) from fault.__cause__
                 self._latest = fn, self._name + hashlib.sha256(data).hexdigest(), data
@@ -66,14 +77,23 @@ class _FunctionPickler(Pickler):
     def __init__(self, share_maps: bool, counters: Set[Seed]) -> None:
         super().__init__(share_maps=share_maps)
         self._counters = counters
+        self._share_maps = share_maps
         self.generators: list[Any] = []
+        self._by_name: list[Any] = []
+        self._by_value: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Seed and value in self._counters:
             return _uncounted, (None if value.drawn else value.value,)
         if _is_generator(type(value)):
             self.generators.append(value)
-        return super().reducer_override(value)
+        if value is _VARIABLES:
+            code = self._by_name, self._by_value
+            return list, (module_variables.collect(*code, share_maps=self._share_maps),)
+        reduced = super().reducer_override(value)
+        if issubclass(type(value), module_variables.CODE_KINDS):
+            (self._by_name if reduced is NotImplemented else self._by_value).append(value)
+        return reduced
 
 
 def _uncounted(seed: int | None) -> Seed:
@@ -82,12 +102,13 @@ def _uncounted(seed: int | None) -> Seed:
 
 def unpack(data: bytes) -> Any:
     try:
-        fn, generators = loads(data)
+        fn, generators, variables = loads(data)
     except Untransferable as fault:
         advice = "The worker must be able to import the modules that it uses; see to that"
         if isinstance(fault.__cause__, Unreachable):
             advice = "Leave the file in place while the pipeline runs"
         raise explain(fault, "the function", advice) from fault.__cause__
+    module_variables.adopt(variables)
     reseed(generators)
     return fn
 
