@@ -116,6 +116,10 @@ class Node:
         """For a source: what sets its disk cache apart from those of others in one folder."""
         return self.length
 
+    def in_memory(self) -> tuple[int, Callable[[int], Any]] | None:
+        """For a source that the user built and that is cheap to look into: its length and items."""
+        return None
+
     def whole_reader(self) -> WholeReader | None:
         """For a node that may be a small file."""
         return None

@@ -8,7 +8,7 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any
 
@@ -20,7 +20,8 @@ from asyncpipe.core.history import checksum
 from asyncpipe.core.node import Node, require_resumable, seeds_of
 from asyncpipe.core.randomness import Seed
 from asyncpipe.core.replay import trimmed
-from asyncpipe.plan import epochs, resharding
+from asyncpipe.plan import epochs, landmarks, resharding
+from asyncpipe.plan.landmarks import Landmarks
 from asyncpipe.plan.resharding import Saved
 
 FORMAT_VERSION = 2
@@ -37,6 +38,7 @@ class Pass:
     lineage: Lineage
     seeds: dict[Seed, int]
     position: State
+    landmarks: Landmarks  # As they were before any function could edit the elements.
 
     def adopt_seeds(self) -> None:
         """Later passes go on with the seeds that a saved run had drawn."""
@@ -50,6 +52,8 @@ class Pass:
         saved = self._constant_fields.copy()
         saved["stages"], saved["seeds"] = saved["stages"].copy(), saved["seeds"].copy()
         saved["position"] = json.loads(json.dumps(trimmed(position, self._can_hand_over)))
+        if self.landmarks and saved["position"] is not None:
+            saved["landmarks"] = list(map(list, self.landmarks))
         saved["check"] = _check(saved)
         return saved
 
@@ -98,6 +102,9 @@ def _check(saved: Saved) -> int:
 def begin(node: Node, epoch: int | None, state: Any) -> list[Pass]:
     """Count a pass. There are several if only the lanes can tell which state is this rank's."""
     candidates = [] if state is None else _fitting(node, state)
+    # States that differ in them are of ranks that each have a list of their own.
+    if len({repr(saved.get("landmarks")) for saved in candidates}) == 1:
+        landmarks.check(node, candidates[0].get("landmarks", ()))
     lineage = epochs.count_pass(node, epoch, candidates[0] if candidates else None)
     if candidates:
         lineage = lineage._replace(version=resharding.began_in(candidates[0]))
@@ -105,15 +112,14 @@ def begin(node: Node, epoch: int | None, state: Any) -> list[Pass]:
     drawn = [seed for seed in seeds if seed.drawn]
     if any(len(saved["seeds"]) != len(drawn) for saved in candidates):
         raise StateError(f"the state is from a pipeline with other random stages. {_WAY_OUT}")
+    make = partial(Pass, node, lineage, landmarks=landmarks.of(node))
     passes = [
-        Pass(
-            node, lineage, seeds | dict(zip(drawn, saved["seeds"], strict=True)), saved["position"]
-        )
+        make(seeds | dict(zip(drawn, saved["seeds"], strict=True)), saved["position"])
         for saved in candidates
     ]
     if len(passes) == 1:
         passes[0].adopt_seeds()
-    return passes or [Pass(node, lineage, seeds, None)]
+    return passes or [make(seeds, None)]
 
 
 def _fitting(node: Node, state: Any) -> list[Saved]:

@@ -57,6 +57,11 @@ class FromArrays(Indexed):
     def content(self) -> tuple[Any, ...]:  # type: ignore[override]
         return (map_leaves(_content_of, self._tree) if self._stored else self._tree,)
 
+    def in_memory(self) -> tuple[int, Callable[[int], Any]] | None:
+        if self.on_disk or self._stored:
+            return None
+        return self._rows, lambda row: [column[row] for column in self.columns]
+
     async def index(self, context: Context) -> Index:
         if self._stored:
             reading = context.run_scope.keep(id(self._tree), partial(_Reading, self._tree))

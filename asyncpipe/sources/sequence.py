@@ -1,6 +1,6 @@
 """`from_iterable` over a sequence."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import getitem
 from typing import Any
@@ -31,6 +31,10 @@ class FromSequence(Indexed):
         if self._epochs.targets:
             self.seed = Seed(0)  # Counts the passes of all pipelines that are built on this one.
         self.declare(on_demand=read_ahead is False, makes_calls=not self._is_plain)
+
+    def in_memory(self) -> tuple[int, Callable[[int], Any]] | None:
+        data = self._data
+        return (len(data), data.__getitem__) if type(data) in (list, tuple, np.ndarray) else None
 
     async def index(self, context: Context) -> Index:
         data = self._data

@@ -258,7 +258,8 @@ class Loader(torch.utils.data.IterableDataset[Any]):
         own = start.states[rank] if len(start.states) == ranks else None
         if not start.begun or start.ended:
             if is_loaded and isinstance(own, dict):
-                pipe.iterate(state=own).close()  # Restores the seeds that the saved run drew.
+                # This restores the seeds that the saved run drew. Its order no longer matters.
+                pipe.iterate(state=own | {"landmarks": []}).close()
             return pipe.iterate(epoch=start.epoch)
         if start.refusal:
             raise StateError(f"{start.refusal}. Resume from the end of an epoch instead")
