@@ -1,6 +1,9 @@
 """Rows of a spreadsheet that fit the table but are no data: units below the header, and totals."""
 
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from asyncpipe.formats.csv_header import Layout, are_numbers, is_word
@@ -21,13 +24,16 @@ class NonDataRows(NamedTuple):
     units_line: int | None
     numbered: bool  # The first column holds only numbers or dates.
     filled: list[int]  # The columns that are never empty.
+    sums: list[str] | None  # The last row, if it adds up all the others.
 
     def find(self, rows: list[list[str]], first_line: int) -> Iterator[tuple[int, str]]:
         """Which of these rows are not data, and what they are. The first ends on `first_line`."""
         if first_line == self.units_line:
             yield 0, "units or a second header"
         for index, cells in enumerate(rows):
-            if cells[0] in _TOTALS and (self.numbered or self._has_gaps(cells)):
+            if cells[0] in _TOTALS and (
+                self.numbered or self._has_gaps(cells) or cells == self.sums
+            ):
                 yield index, "totals"
 
     def _has_gaps(self, cells: list[str]) -> bool:
@@ -52,7 +58,21 @@ def learn_non_data_rows(layout: Layout, lines_above: int) -> NonDataRows | None:
     above = whole[: whole.index(body[0])]
     units = units and not any(r.flaw is None and layout.fits(r.cells) for r in above)
     filled = [place for place, column in enumerate(columns) if all(column)]
-    return NonDataRows(lines_above + body[0].last_line if units else None, numeric[0], filled)
+    last, every = whole[-1].cells, list(zip(*(row.cells for row in body), strict=False))
+    is_sum = last[0] in _TOTALS and any(map(_is_sum, last[1:], columns[1:] if units else every[1:]))
+    units_line = lines_above + body[0].last_line if units else None
+    return NonDataRows(units_line, numeric[0], filled, last if is_sum else None)
+
+
+def _is_sum(total: str, cells: Sequence[str]) -> bool:
+    """With either decimal mark, and whatever currency or separator of thousands they have."""
+    for mark in ".,":
+        with suppress(ValueError):
+            texts = (re.sub(rf"[^\d{mark}-]", "", cell) for cell in [total, *cells] if cell)
+            whole, *parts = (float(text.replace(mark, ".")) for text in texts)
+            if total and whole and len(parts) > 1 and math.isclose(whole, sum(parts)):
+                return True
+    return False
 
 
 def _may_be_unit(cell: str) -> bool:

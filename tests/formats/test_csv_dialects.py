@@ -240,3 +240,18 @@ def test_a_cache_follows_the_choice_of_quoting(write, tmp_path):
 def test_totals_below_only_two_rows(text):
     with pytest.raises(FormatError, match=r"line 4: .*row of totals"):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "item,kg\nrice,5\nflour,6\nTotal,11\n",
+        "item,kg,price\nrice,5.1,2\nflour,6.2,3\nTotal,11.3,2.5\n",
+        "item;cost\nrent;1.200,50 \u20ac\nfood;-0,25 \u20ac\nTOTAL;1.200,25 \u20ac\n",
+        'item,cost\nrent,"$1,200.50"\nfood,$300\nTotal:,"$1,500.50"\n',
+    ],
+)
+def test_a_full_row_of_totals_is_known_by_its_sum(text):
+    with pytest.raises(FormatError, match=r"line 4: .*row of totals"):
+        read(text)
+    assert len(read(text, types={"item": str})) == 3
