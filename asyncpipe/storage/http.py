@@ -5,7 +5,7 @@ import inspect
 import re
 import string
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Protocol
 from urllib.parse import quote, unquote_to_bytes, urljoin
 
@@ -47,10 +47,18 @@ class Http:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
-    async def get(
+    def get(
+        self, file: File, byte_range: ByteRange | None, unless: str, route: Route
+    ) -> Awaitable[Reply]:
+        # Each coroutine that waits with a request is more work for the garbage collector.
+        if file.storage.headers:
+            return self._get_with_headers(file, byte_range, unless, route)
+        return self.request(file, file, {}, byte_range, unless, route)
+
+    async def _get_with_headers(
         self, file: File, byte_range: ByteRange | None, unless: str, route: Route
     ) -> Reply:
-        given = await headers_of(file.storage) if file.storage.headers else {}
+        given = await headers_of(file.storage)
         return await self.request(file, file, given, byte_range, unless, route)
 
     async def request(
@@ -144,13 +152,15 @@ def _reply(file: File, response: Response) -> Reply:
     if not 200 <= status < 300 or status == 202:  # 202 is a page about the object, not the object.
         raise refusal(file, status, f"HTTP status {status}", _delay(response.headers))
     start, length = None, header("content-length", "")
-    if status == 206 or _CONTENT_RANGE.match(header("content-range", "")):
-        # Some servers send a range with status 200.
-        if not (bounds := _CONTENT_RANGE.match(header("content-range", ""))):
-            raise StorageError(f"cannot read {shown(file)}: a 206 reply has no valid Content-Range")
+    # Some servers send a range with status 200.
+    if (stated := header("content-range")) and (bounds := _CONTENT_RANGE.match(stated)):
         start, length = int(bounds[1]), bounds[2] or ""
+    elif status == 206:
+        raise StorageError(f"cannot read {shown(file)}: a 206 reply has no valid Content-Range")
     size = int(length) if length.isdecimal() and len(length) < 20 else None
-    varies = set(header("vary", "").lower().replace(",", " ").split())
+    is_personal = bool(file.storage.headers or file.storage.client) and not _IMPERSONAL.issuperset(
+        header("vary", "").lower().replace(",", " ").split()
+    )
     return Reply(
         response,
         Stamp(header("etag", ""), header("last-modified", ""), size),
@@ -158,7 +168,7 @@ def _reply(file: File, response: Response) -> Reply:
         start is not None or header("accept-ranges") == "bytes",
         header("content-encoding", ""),
         size is not None or "transfer-encoding" in response.headers,
-        bool(file.storage.headers or file.storage.client) and not varies <= _IMPERSONAL,
+        is_personal,
         header("link", ""),
     )
 

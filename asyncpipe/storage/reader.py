@@ -1,5 +1,7 @@
 """How stages read a file, wherever it is: as a stream, by ranges, or whole."""
 
+from collections.abc import Awaitable
+
 from asyncpipe.core.context import Context
 from asyncpipe.core.errors import StateError
 from asyncpipe.core.locations import shown
@@ -73,8 +75,13 @@ async def file_version(context: Context, file: File) -> str:
     return await plain.version_of(context, file)
 
 
-async def read_remote(context: Context, file: File) -> tuple[bytes, str]:
+def read_remote(context: Context, file: File) -> Awaitable[tuple[bytes, str]]:
     """A whole object, up to the storage's limit, and its version."""
+    return (_read_member if zips.may_be_member(file) else plain.read_remote)(context, file)
+
+
+async def _read_member(context: Context, file: File) -> tuple[bytes, str]:
+    """Or the object itself, if its name only looks like that of a zip's member."""
     if not (found := await _member(context, file)):
         return await plain.read_remote(context, file)
     if found.member.size > file.storage.max_object_size:

@@ -1,5 +1,6 @@
 """What a remote back end gives the reader: the reply to one request, or a kind of failure."""
 
+from collections.abc import Awaitable
 from typing import NamedTuple, Protocol
 
 from asyncpipe.core.errors import StorageError
@@ -109,9 +110,9 @@ class Route:
 
 
 class Backend(Protocol):
-    async def get(
+    def get(
         self, file: File, byte_range: ByteRange | None, unless: str, route: Route, /
-    ) -> Reply:
+    ) -> Awaitable[Reply]:
         """One attempt. `unless` is an entity tag, or empty."""
 
 
