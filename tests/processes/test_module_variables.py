@@ -196,7 +196,7 @@ def test_a_module_that_only_shares_a_name_with_an_attribute_is_not_imported(run_
 def test_a_value_over_the_limit_is_left_to_the_import(package, monkeypatch):
     settings, work = package("from . import settings\nfn = lambda _: len(settings.MEANS)")
     monkeypatch.setattr(module_variables, "MOST_BYTES", 10_000)
-    settings.MEANS = np.zeros(2000)
-    assert in_worker(work.fn) == 2
+    for settings.MEANS in (np.zeros(2000), [0.5] * 2000):
+        assert in_worker(work.fn) == 2
     settings.MEANS = np.zeros(1000)
     assert in_worker(work.fn) == 1000

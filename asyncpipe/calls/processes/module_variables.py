@@ -15,6 +15,9 @@ from importlib.util import resolve_name
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from asyncpipe.calls.processes.maps import mmap_under
 from asyncpipe.calls.processes.pickling import Pickler, Untransferable, loads
 from asyncpipe.core.user_code import content_of, is_installed, is_users, nested_code
 
@@ -85,6 +88,8 @@ class _ValuePickler(Pickler):
             return None
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and value.nbytes > MOST_BYTES and mmap_under(value) is None:
+            raise OverflowError  # Now, since pickling it may begin with a copy.
         if issubclass(type(value), CODE_KINDS):
             self.code.append(value)
             # A copy of a module's lambda or class would be cut off from the rest of that module.
