@@ -222,16 +222,17 @@ async def call_on(
     The job has no result if it was no longer `wanted` by then.
     """
     finished = Signal()
-    ended: list[Job] = []
+    has_ended = False
 
     def finish(job: Job) -> None:
-        ended.append(job)
+        nonlocal has_ended
+        has_ended = True
         finished.wake()
 
     job = Job(fn, [item], finish, guard=guard, wanted=wanted)
     runner.submit(job)
     try:
-        while not ended:
+        while not has_ended:
             left = timeout
             if timeout is not None and job.began and not job.results:
                 left = job.began + timeout - perf_counter()
@@ -241,7 +242,6 @@ async def call_on(
             await finished.wait(left)
     finally:
         list(job.rest)
-        ended.clear()
     if not job.results and (wanted is None or wanted(0, 1)):  # Its worker was lost before the call.
         return await call_on(runner, fn, item, timeout, guard, wanted)
     if job.failed:

@@ -109,6 +109,7 @@ class Batches:
         is_about_one = isinstance(failure.error, Exception) and type(failure.error) is not Abandoned
         if len(inputs) == 1 or not is_about_one:
             return [failure] * len(inputs)
+        failure.error.__traceback__ = None  # It is never raised, and would hold the lists.
         results: list[Any] = []
         halves = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
         for half in halves:

@@ -282,15 +282,17 @@ class Dispatcher:
     def _finished(self, job: Job) -> None:
         if job not in self._running:
             self._discard(job.results)
+            job.release()
             return
         del self._running[job]
         count = len(job.results)
         self._requeue(job, count)
         if self._harvest(job):
             self._measure(job, count)
-        if self._wave.broken_by is job:
+        job.release()
+        if self._wave.broken_by == id(job):
             self._take_back(overdue=_NEVER)
-            self._wave.broken_by, self._wave = self, Wave()  # A job would hold its elements.
+            self._wave = Wave()
         self.dispatch()
         self.supply.wake()
 
@@ -425,7 +427,7 @@ class Dispatcher:
         self._waiting_count = sum(len(items) for _, items in self._waiting)
 
     def close(self) -> None:
-        self._wave.broken_by = self
+        self._wave.broken_by = id(self)
         for job in self._running:
             list(job.rest)
         self._waiting, self._running, self._done = [], {}, {}

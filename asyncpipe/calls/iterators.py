@@ -144,6 +144,7 @@ class IteratorThread(OneThread):
             if is_over:
                 if self._fusion is not None:
                     self._fusion.charge(job, self._context.meter)
+                job.release()
                 job = None
             if count := len(items):
                 given_at = perf_counter()
@@ -157,7 +158,10 @@ class IteratorThread(OneThread):
             if isinstance(error, EndOfJob) and self._fusion is not None:
                 yield self._fusion.block([], error.halted)
             elif error is not None:
-                raise raisable(error)
+                try:
+                    raise raisable(error)
+                finally:
+                    del error  # Its traceback holds this frame.
 
     def _begin(self, generator: Generator[Any, None, None], is_guarded: bool) -> Job:
         size, guard = self._size.elements, None

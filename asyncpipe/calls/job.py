@@ -47,7 +47,7 @@ class Wave:
     __slots__ = ("broken_by",)
 
     def __init__(self) -> None:
-        self.broken_by: object = None
+        self.broken_by = 0  # An id, since a job and its wave would keep each other alive.
 
 
 class Job:
@@ -126,7 +126,7 @@ class Job:
         return True
 
     def break_wave(self) -> None:
-        self.wave.broken_by = self.wave.broken_by or self
+        self.wave.broken_by = self.wave.broken_by or id(self)
 
     def fail(self, error: BaseException, *, fatal: bool = False) -> bool:
         """Record a failed call, and say whether to go on."""
@@ -135,6 +135,13 @@ class Job:
         if fatal or not self.tolerant:
             self.break_wave()
         return self.tolerant and not fatal
+
+    def release(self) -> None:
+        """Once its results are taken. An error among them leads, by its frames, back to them all.
+
+        That cycle would hold them until the next collection, which large arrays do not bring on.
+        """
+        self.results.clear()
 
     def cut_short(self) -> None:
         """From any thread: make no call after the one in progress."""

@@ -95,8 +95,10 @@ class Buffer:
         """Once `ready`: all that is worth joining, or just the first chunk; None is the end."""
         if not self._chunks:
             if self._error is not None:
-                error, self._error = self._error, None
-                raise error
+                try:
+                    raise self._error
+                finally:
+                    self._error = None
             return None
         taken = [self._chunks.popleft()]
         if everything and not stays_apart(taken[0][0].items):

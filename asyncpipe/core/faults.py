@@ -92,4 +92,6 @@ async def _consult(
             logger.warning(
                 "%s skipped an error %s (%d so far): %r", meter.name, where, count, error
             )
+        if ticket is None:  # Nobody will see its frames, which may hold elements in a cycle.
+            error.__traceback__ = None
     meter.skipped += 1

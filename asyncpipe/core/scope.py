@@ -126,8 +126,12 @@ def end(task: asyncio.Task[Any], *, patient: bool) -> None:
 
 def _ended(task: asyncio.Task[Any]) -> None:
     del ending[task]
-    if not task.cancelled():
+    try:
         task.exception()  # An error on the way out concerns nobody, so asyncio need not log it.
+    except asyncio.CancelledError as cancel:
+        # Stages keep what ended them. Its frames would lead back to them, and that cycle would
+        # hold all their elements until the next collection.
+        cancel.__traceback__ = cancel.__context__ = None
 
 
 def raise_if_cancelled() -> None:
