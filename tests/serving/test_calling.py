@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -66,6 +67,11 @@ def same(x):
     return x
 
 
+def prepare(x):
+    time.sleep(0.001)  # How many quicker calls a map has in hand would depend on the machine.
+    return np.atleast_1d(x)
+
+
 SHAPES = {
     "batch": lambda p, model: p.batch(4).map(model).unbatch(),
     "map, batch": lambda p, model: p.map(same).batch(4).map(model).unbatch(),
@@ -73,7 +79,7 @@ SHAPES = {
     "rare keys": lambda p, model: p.batch(4, key=same).map(model).unbatch(),
     "cost": lambda p, model: p.batch_by_cost(lambda x: 1, 4).map(model).unbatch(),
     "map": lambda p, model: p.map(lambda x: model(np.array([x]))),
-    "map, map": lambda p, model: p.map(np.atleast_1d, executor="loop").map(model),
+    "map, map": lambda p, model: p.map(prepare, executor="loop").map(model),
 }
 
 
@@ -170,3 +176,20 @@ async def test_a_thread_calls_a_service_of_the_servers_loop_but_that_loop_may_no
 def test_another_event_loop_library_is_told_that_asyncio_is_needed():
     with pytest.raises(ap.PipelineError, match="needs asyncio"):
         Model().service().__aenter__().send(None)
+
+
+async def test_buffer_size_keeps_priorities_when_a_quick_function_turns_slow():
+    model = Model()
+    async with ap.requests().map(lambda x: model(np.array([x])), buffer_size=8).serve() as service:
+        await service(0, priority=1)
+        for _ in range(5):
+            await outcomes(service, range(200))
+        model.batches.clear()
+        model.go.clear()
+        waiting = outcomes(service, range(200))
+        await until(lambda: model.batches)
+        urgent = asyncio.ensure_future(service(1000, priority=1))
+        await until(lambda: service.stats().pending == 201)
+        model.go.set()
+        await asyncio.gather(waiting, urgent)
+    assert model.batches.index([1000]) <= 16
